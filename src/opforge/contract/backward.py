@@ -1,0 +1,53 @@
+"""Backward rules: plain functions that ask for what they need by parameter name."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opforge.errors import Error, suggestion
+
+
+def gradient_names(outputs: Sequence[str]) -> tuple[str, ...]:
+    """What a rule calls the gradient of each output."""
+    return ("grad",) if len(outputs) == 1 else tuple(f"grad_{name}" for name in outputs)
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    targets: tuple[str, ...]
+    """The arguments whose gradients it returns, in order."""
+    uses: tuple[str, ...]
+    """Its parameters. Only the tensors named here are kept for the backward pass."""
+
+    def apply(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        result = self.function(*[values[name] for name in self.uses])
+        gradients = result if isinstance(result, tuple | list) else (result,)
+        if len(gradients) != len(self.targets):
+            raise Error(
+                f"the backward rule {self.function.__name__} returned the wrong number of values",
+                needs=f"one gradient for each of {', '.join(self.targets)}",
+                found=str(len(gradients)),
+            )
+        return dict(zip(self.targets, gradients, strict=True))
+
+
+def read_rule(
+    function: Callable[..., Any],
+    targets: tuple[str, ...],
+    open_targets: Collection[str],
+    available: Collection[str],
+) -> Rule:
+    uses = tuple(inspect.signature(function).parameters)
+    for names, known, problem in (
+        (targets, open_targets, "is not a tensor argument, or has a rule already"),
+        (uses, available, "is not an argument, an output, a gradient, ops or needs"),
+    ):
+        for name in names:
+            if name not in known:
+                raise Error(
+                    f"backward rule {function.__name__}: {name!r} {problem}",
+                    fix=suggestion(name, known),
+                )
+    return Rule(function, targets, uses)

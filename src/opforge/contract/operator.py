@@ -1,0 +1,217 @@
+"""The @operator decorator and the contract that it makes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, get_args
+
+from opforge.contract.backward import Rule, gradient_names, read_rule
+from opforge.contract.checks import Unmet
+from opforge.contract.dtypes import DType
+from opforge.contract.signature import Kind, read_signature
+from opforge.contract.tensor import Tensor
+from opforge.errors import ArgumentError, Error, suggestion
+
+Autocast = Literal["promote", "lower", "float32", "none"]
+Cases = Iterable[Mapping[str, Any]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+MAX_VALUES = 63
+"""OPFORGE_MAX_ARGUMENTS, less a slot that the caller keeps for the workspace."""
+
+
+class Contract:
+    """Everything that op.py says about one operator."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        dtypes: Sequence[DType],
+        outputs: Sequence[str] | None,
+        bounded: Sequence[str],
+        saved: Sequence[str],
+        autocast: Autocast,
+    ) -> None:
+        self.function = function
+        self.name = function.__name__
+        self.dtypes = (dtypes,) if isinstance(dtypes, DType) else tuple(dtypes)
+        self.autocast = autocast
+        self.parameters, count = read_signature(function)
+        numbered = ("out",) if count == 1 else tuple(f"out{index}" for index in range(count))
+        self.outputs = numbered if outputs is None else _names(outputs)
+        self.bounded = tuple(name for name in self.outputs if name in _names(bounded))
+        """The outputs whose first size the kernel reports."""
+        self.returned = tuple(name for name in self.outputs if name not in _names(saved))
+        """The outputs that callers get. They come first; the rest are for backward rules."""
+        self.rules: list[Rule] = []
+        self.sample_cases: Callable[[], Cases] | None = None
+        self.benchmark_cases: Callable[[str], Cases] | None = None
+
+        self.names = tuple(parameter.name for parameter in self.parameters)
+        self.tensors = tuple(i for i, p in enumerate(self.parameters) if p.kind is Kind.TENSOR)
+        self.overwritten = tuple(i for i in self.tensors if self.parameters[i].overwritten)
+        self.shared = tuple(i for i in self.tensors if not self.parameters[i].dtypes)
+        """The tensors that share one of the operator's dtypes."""
+        self._positional = sum(not parameter.keyword_only for parameter in self.parameters)
+        self._launch_only = {i for i, p in enumerate(self.parameters) if p.launch_only}
+
+        if problem := self._problem(count, (*_names(bounded), *_names(saved))):
+            raise Error(f"the contract of {self.name} {problem}")
+        self.leading = next(i for i in (*self.shared, *self.tensors) if self._is_required(i))
+        """The tensor whose dtype selects a kernel's variant."""
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """The names of the tensors in which a kernel reports the lengths of bounded outputs."""
+        return tuple(f"{name}_size" for name in self.bounded)
+
+    @property
+    def signature(self) -> str:
+        """What a compiled kernel and its caller must agree on."""
+        parameters = ", ".join(map(str, self.parameters))
+        return f"{self.name}({parameters}) -> ({', '.join(self.outputs + self.sizes)})"
+
+    def backward(self, *targets: str) -> Callable[[_Function], _Function]:
+        """Declare the rule that gives the gradients of these arguments."""
+        if not targets or not all(isinstance(target, str) for target in targets):
+            example = self.names[self.leading]
+            raise Error(
+                "a backward rule must name the arguments whose gradients it returns",
+                fix=f'@{self.name}.backward("{example}")',
+            )
+
+        def add(function: _Function) -> _Function:
+            taken = {target for rule in self.rules for target in rule.targets}
+            free = {self.names[index] for index in self.tensors} - taken
+            available = (*self.names, *self.outputs, *gradient_names(self.returned), "ops", "needs")
+            self.rules.append(read_rule(function, targets, free, available))
+            return function
+
+        return add
+
+    def samples(self, function: _Function) -> _Function:
+        """Declare the generator of the small calls that verify checks."""
+        self.sample_cases = function
+        return function
+
+    def benchmarks(self, function: _Function) -> _Function:
+        """Declare the generator of the calls that bench times. It is given the device's type."""
+        self.benchmark_cases = function
+        return function
+
+    def invoke(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """Call a function that has this operator's parameters, keyword-only ones included."""
+        split = self._positional
+        if split == len(values):
+            return function(*values)
+        return function(
+            *values[:split], **dict(zip(self.names[split:], values[split:], strict=True))
+        )
+
+    def infer(self, values: Sequence[Any]) -> tuple[Tensor, ...]:
+        """Check a call, whose tensors are contract Tensors, and give its outputs."""
+        try:
+            self._check_dtypes(values)
+            result = self.invoke(self.function, self.planned(values))
+        except Unmet as unmet:
+            raise self.refusal(str(unmet), values) from None
+        except (IndexError, ValueError) as error:  # Such as x.shape[-1] of a scalar tensor.
+            raise self.refusal(f"the shapes do not fit its contract ({error})", values) from error
+        outputs = result if isinstance(result, tuple) else () if result is None else (result,)
+        if len(outputs) != len(self.outputs):
+            raise Error(f"{self.name} declares {len(self.outputs)} outputs but returned {result!r}")
+        for name, output in zip(self.outputs, outputs, strict=True):
+            if not isinstance(output, Tensor) or output.bounded != (name in self.bounded):
+                raise Error(
+                    f"the contract of {self.name} returned {output!r} as {name}",
+                    needs="x.like(...), with at_most(...) first for the outputs named in bounded=",
+                )
+            for size in output.shape:
+                if type(size) is int and size < 0:
+                    raise self.refusal(f"{name} would have the negative size {size}", values)
+        return outputs
+
+    def planned(self, values: Sequence[Any]) -> Sequence[Any]:
+        """The values that checks and plans may depend on: launch-only ones become None."""
+        if not self._launch_only:
+            return values
+        return [None if i in self._launch_only else value for i, value in enumerate(values)]
+
+    def describe(self, values: Sequence[Any]) -> str:
+        return ", ".join(
+            f"{name}={value!r}" for name, value in zip(self.names, values, strict=True)
+        )
+
+    def refusal(self, problem: str, values: Sequence[Any]) -> ArgumentError:
+        return ArgumentError(f"{self.name}: {problem}", found=self.describe(values))
+
+    def _check_dtypes(self, values: Sequence[Any]) -> None:
+        first = None
+        for index in self.tensors:
+            if (tensor := values[index]) is None:
+                continue
+            own = self.parameters[index].dtypes
+            if tensor.dtype not in (own or self.dtypes):
+                allowed = " or ".join(map(str, own or self.dtypes))
+                raise Unmet(f"{self.names[index]} must be {allowed}")
+            if own:
+                continue
+            if first is None:
+                first = index
+            elif tensor.dtype is not values[first].dtype:
+                raise Unmet(f"{self.names[index]} must have the dtype of {self.names[first]}")
+
+    def _is_required(self, index: int) -> bool:
+        return not self.parameters[index].optional
+
+    def _problem(self, output_count: int, marked: Sequence[str]) -> str | None:
+        names = (*self.names, *self.outputs, *self.sizes)
+        if not any(map(self._is_required, self.tensors)):
+            return "needs a tensor argument that is not optional, to say which device runs it"
+        if not self.dtypes or not all(isinstance(dtype, DType) for dtype in self.dtypes):
+            return "needs opforge's own dtypes, such as dtypes=FLOATS or dtypes=[float32]"
+        if len(self.outputs) != output_count:
+            return f"returns {output_count} outputs but names {len(self.outputs)}"
+        if not self.outputs and not self.overwritten:
+            return "has no output and overwrites nothing; mark an argument Overwritten[Tensor]"
+        if self.autocast not in get_args(Autocast):
+            return (
+                f"has autocast={self.autocast!r}; {suggestion(self.autocast, get_args(Autocast))}"
+            )
+        if len(names) > MAX_VALUES:
+            return f"has {len(names)} arguments and outputs, and the limit is {MAX_VALUES}"
+        if self.outputs and (
+            not self.returned or self.outputs[: len(self.returned)] != self.returned
+        ):
+            return "must list its saved outputs last, after at least one other"
+        for name in marked:
+            if name not in self.outputs:
+                return f"marks {name!r}, which is not an output; {suggestion(name, self.outputs)}"
+        for name in (self.name, *names):
+            if not (name.isascii() and name.isidentifier()):
+                return f"uses the name {name!r}, which is not an ASCII identifier"
+            if names.count(name) > 1:
+                return f"uses the name {name!r} twice; name the outputs with outputs=(...)"
+        return None
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def operator(
+    *,
+    dtypes: Sequence[DType],
+    outputs: Sequence[str] | None = None,
+    bounded: Sequence[str] = (),
+    saved: Sequence[str] = (),
+    autocast: Autocast = "promote",
+) -> Callable[[Callable[..., Any]], Contract]:
+    """Make a contract of a function that checks its arguments and returns its outputs' shapes.
+
+    dtypes: every tensor argument has the same one of these, unless it is Annotated with its own.
+    outputs: the outputs' names; by default `out`, or `out0`, `out1` and so on.
+    bounded: the outputs whose first size is at_most(...) and is reported by the kernel.
+    saved: trailing outputs that only backward rules see, such as a softmax's normaliser.
+    autocast: under autocast, cast the tensors that share a dtype to the widest among them
+        ("promote"), to autocast's dtype ("lower"), to "float32", or not at all ("none").
+    """
+    return lambda function: Contract(function, dtypes, outputs, bounded, saved, autocast)

@@ -1,0 +1,34 @@
+"""Descriptions of input tensors, from which verify and bench make real ones."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from opforge.contract.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Its dtype is the one under test, or the first that its parameter allows, unless given."""
+
+    fill: Literal["normal", "uniform", "integers", "constant"]
+    shape: tuple[int, ...]
+    parameters: tuple[Any, ...]
+    dtype: DType | None
+
+
+def normal(*shape: int, mean: float = 0.0, std: float = 1.0, dtype: DType | None = None) -> Sample:
+    return Sample("normal", shape, (mean, std), dtype)
+
+
+def uniform(*shape: int, low: float = 0.0, high: float = 1.0, dtype: DType | None = None) -> Sample:
+    return Sample("uniform", shape, (low, high), dtype)
+
+
+def integers(*shape: int, low: int = 0, high: int, dtype: DType | None = None) -> Sample:
+    """Whole numbers from low up to, but not including, high."""
+    return Sample("integers", shape, (low, high), dtype)
+
+
+def constant(values: Any, dtype: DType | None = None) -> Sample:
+    """Exactly these values, given as a number or nested lists."""
+    return Sample("constant", (), (values,), dtype)

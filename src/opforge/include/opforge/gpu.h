@@ -1,0 +1,115 @@
+// What a gpu.cu needs to be one source for every CUDA-like platform.
+#pragma once
+
+#include <opforge/gpu_runtime.h>
+#include <opforge/kernel.h>
+
+namespace opforge::gpu {
+
+// The narrowest hardware warp. Shuffles within groups of this size are right on 64 lanes too.
+inline constexpr int lane_group = 32;
+
+inline Stream stream(const Context& context) { return static_cast<Stream>(context.stream()); }
+
+inline Status check(const Phase& phase, Error error) {
+  return error == success ? ok : phase.fail("%s", error_text(error));
+}
+
+// Launches on the caller's stream. An empty grid is no work rather than an error.
+template <typename... Parameters, typename... Values>
+Status launch(const Context& context, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+              Values... values) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return ok;
+  kernel<<<grid, block, 0, stream(context)>>>(values...);
+  return check(context, last_error());
+}
+
+// How many blocks of this kernel the whole device runs at once: the size of a persistent grid.
+template <typename... Parameters>
+Status resident_blocks(const Plan& plan, void (*kernel)(Parameters...), int threads, int& blocks) {
+  int processors = 0, each = 0;
+  OPFORGE_TRY(check(plan, processor_count(&processors, plan.device_index())));
+  OPFORGE_TRY(check(plan, blocks_per_processor(&each, kernel, threads)));
+  blocks = processors * (each > 0 ? each : 1);
+  return ok;
+}
+
+// A grid for a grid-stride loop: one item a thread, up to the hardware's limit on blocks.
+inline unsigned grid_for(int64_t items, int64_t items_per_block) {
+  return static_cast<unsigned>(clamp(ceil_div(items, items_per_block), 0, 1 << 22));
+}
+
+// Size elements that move in one load or store.
+template <typename T, int Size>
+struct alignas(sizeof(T) * Size) Pack {
+  T items[Size];
+
+  __device__ T& operator[](int index) { return items[index]; }
+  __device__ const T& operator[](int index) const { return items[index]; }
+};
+
+// Elements in the widest access, of 16 bytes.
+template <typename T>
+inline constexpr int widest = 16 / sizeof(T);
+
+template <int Size, typename T>
+__device__ Pack<T, Size> load(const T* address) {
+  return *reinterpret_cast<const Pack<T, Size>*>(address);
+}
+
+template <int Size, typename T>
+__device__ void store(T* address, const Pack<T, Size>& pack) {
+  *reinterpret_cast<Pack<T, Size>*>(address) = pack;
+}
+
+// Whether every row of the tensor starts on 16 bytes and holds whole widest packs.
+inline bool packable(const Input& tensor) {
+  if (!tensor) return true;
+  const int64_t pack = 128 / tensor.dtype().bits;
+  if (tensor.alignment() < 16 || tensor.size(-1) % pack != 0) return false;
+  for (int axis = 0; axis + 1 < tensor.ndim(); ++axis) {
+    if (tensor.size(axis) > 1 && tensor.stride(axis) % pack != 0) return false;
+  }
+  return tensor.size(-1) == 0 || tensor.stride(-1) == 1;
+}
+
+// Sums over aligned groups of `width` lanes, a power of two up to lane_group.
+__device__ inline float group_sum(float value, int width = lane_group) {
+  for (int distance = width / 2; distance > 0; distance /= 2) value += shuffle_xor(value, distance);
+  return value;
+}
+
+// Sums each value over the threads that share threadIdx.y, and gives all of them the totals.
+// blockDim.x is a power of two or a multiple of lane_group, and every thread of the block calls.
+// A loop alternates `turn` between 0 and 1, which saves it a second barrier.
+template <int Count>
+__device__ void row_sum(float (&values)[Count], int turn = 0) {
+  __shared__ float partial[2][Count][1024 / lane_group];
+  if (blockDim.x <= lane_group) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = group_sum(values[i], blockDim.x);
+    return;
+  }
+  const int groups = blockDim.x / lane_group, first = threadIdx.y * groups;
+  const int lane = threadIdx.x % lane_group;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const float sum = group_sum(values[i]);
+    if (lane == 0) partial[turn][i][first + threadIdx.x / lane_group] = sum;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    values[i] = group_sum(lane < groups ? partial[turn][i][first + lane] : 0.0f);
+  }
+}
+
+// A block for row_sum: `wanted` threads or a few more along x, and rows along y to reach 256.
+inline dim3 row_block(int64_t wanted) {
+  unsigned across = 1;
+  while (across < wanted && across < lane_group) across *= 2;
+  if (wanted > lane_group) across = clamp(ceil_div(wanted, lane_group) * lane_group, 0, 1024);
+  return dim3(across, across < 256 ? 256 / across : 1);
+}
+
+}  // namespace opforge::gpu

@@ -1,0 +1,42 @@
+// The few runtime calls that gpu.h needs, under one name for every CUDA-like platform.
+#pragma once
+
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#define OPFORGE_GPU(name) hip##name
+#define OPFORGE_GPU_PROCESSOR_COUNT hipDeviceAttributeMultiprocessorCount
+#else
+#include <cuda_runtime.h>
+#define OPFORGE_GPU(name) cuda##name
+#define OPFORGE_GPU_PROCESSOR_COUNT cudaDevAttrMultiProcessorCount
+#endif
+
+namespace opforge::gpu {
+
+using Stream = OPFORGE_GPU(Stream_t);
+using Error = OPFORGE_GPU(Error_t);
+inline constexpr Error success = OPFORGE_GPU(Success);
+
+inline Error last_error() { return OPFORGE_GPU(GetLastError)(); }
+inline const char* error_text(Error error) { return OPFORGE_GPU(GetErrorString)(error); }
+
+inline Error processor_count(int* count, int device) {
+  return OPFORGE_GPU(DeviceGetAttribute)(count, OPFORGE_GPU_PROCESSOR_COUNT, device);
+}
+
+template <typename Kernel>
+Error blocks_per_processor(int* count, Kernel kernel, int threads) {
+  return OPFORGE_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(count, kernel, threads, 0);
+}
+
+// The value held by the lane whose number differs from this one's in the bits of `distance`.
+template <typename T>
+__device__ T shuffle_xor(T value, int distance) {
+#if defined(__HIP__)
+  return __shfl_xor(value, distance);
+#else
+  return __shfl_xor_sync(0xFFFFFFFF, value, distance);
+#endif
+}
+
+}  // namespace opforge::gpu
