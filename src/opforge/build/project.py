@@ -1,0 +1,177 @@
+"""Finds a project and the operator folders in it."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+
+from opforge.build.modules import Modules
+from opforge.build.settings import BuildOptions, Settings, parse_build, parse_settings, read_toml
+from opforge.contract import Contract
+from opforge.errors import Error, suggestion
+from opforge.platforms import Platform
+
+LIBRARY_ROOT = Path(__file__).resolve().parents[1] / "ops"
+
+
+class Project:
+    """A package of operator folders, as it was when it was opened."""
+
+    def __init__(self, package: str, root: Path, settings: Settings, home: Path | None) -> None:
+        self.package = package
+        self.root = root
+        """The package's folder."""
+        self.home = home
+        """The folder of pyproject.toml. An installed package has none."""
+        self.settings = settings
+        self.modules = Modules(root)
+        self.operators: dict[str, OperatorFolder] = {}
+        for path in _scan(root):
+            if twin := self.operators.get(path.name):
+                raise Error(
+                    f"{package} has two operators named {path.name}",
+                    found=f"{twin.path}\n{path}",
+                    fix="rename one of the folders and its function",
+                )
+            self.operators[path.name] = OperatorFolder(self, path)
+
+    def operator(self, name: str) -> "OperatorFolder":
+        """The operator of this name, bare or as package::name."""
+        package, _, bare = (part.strip().lower() for part in name.rpartition("::"))
+        if package in ("", self.package.lower()):
+            for folder in self.operators.values():
+                if folder.name.lower() == bare:
+                    return folder
+        raise Error(
+            f"{self.package} has no operator {name!r}", fix=suggestion(bare, self.operators)
+        )
+
+    def select(self, names: Iterable[str]) -> list["OperatorFolder"]:
+        """The named operators, or all of them if none is named."""
+        chosen = {folder.name: folder for folder in map(self.operator, names)}
+        return list((chosen or self.operators).values())
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorFolder:
+    project: Project
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def contract(self) -> Contract:
+        module = self.project.modules.load(self.path / "op.py")
+        contracts = [value for value in vars(module).values() if isinstance(value, Contract)]
+        for contract in contracts:
+            if contract.name == self.name:
+                return contract
+        raise Error(
+            f"{self.path / 'op.py'} does not define {self.name}",
+            needs="an @operator function with the name of its folder",
+            found=", ".join(contract.name for contract in contracts) or "no @operator function",
+            fix="rename the folder or the function",
+        )
+
+    def module(self, file_name: str) -> ModuleType | None:
+        path = self.path / file_name
+        return self.project.modules.load(path) if path.is_file() else None
+
+    def source(self, platform: Platform) -> Path | None:
+        paths = (self.path / name for name in platform.sources)
+        return next((path for path in paths if path.is_file()), None)
+
+    def options(self, platform: Platform) -> BuildOptions:
+        options = self.project.settings.build.on(platform.name)
+        own = self.path / "build.toml"
+        if own.is_file():
+            options += parse_build(read_toml(own), own).on(platform.name)
+        return options
+
+
+def _scan(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    if real in above:  # A symbolic link back up the tree.
+        return
+    with os.scandir(folder) as entries:
+        names = sorted(entry.name for entry in entries if entry.is_dir())
+    for name in names:
+        if name.startswith(".") or name == "__pycache__":
+            continue
+        if (folder / name / "op.py").is_file():
+            yield folder / name
+        yield from _scan(folder / name, above | {real})
+
+
+def package_name(text: str) -> str:
+    """The import name for a distribution's or a folder's name."""
+    unaccented = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^a-z0-9_]+", "_", unaccented.lower()).strip("_")
+
+
+def open_library() -> Project:
+    return Project("opforge", LIBRARY_ROOT, Settings(), None)
+
+
+def open_project(path: str | os.PathLike[str] | None = None) -> Project:
+    """The project at or above a path. Without one: above the working folder, else the library."""
+    start = Path(path or ".").expanduser().resolve()
+    if not start.exists():
+        raise Error(f"there is no project at {start}", fix="check the path, or run opforge new")
+    if start == LIBRARY_ROOT:
+        return open_library()
+    if project := _nearest(start):
+        return project
+    if path is None:
+        return open_library()
+    raise Error(
+        f"{start} is not in an opforge project",
+        needs="a pyproject.toml with a [tool.opforge] table, there or above",
+        fix="add that table, or start a project with opforge new",
+    )
+
+
+def open_package(package: str, root: Path) -> Project:
+    """The project that an imported package belongs to, in its checkout or installed."""
+    root = root.resolve()
+    if root == LIBRARY_ROOT:
+        return open_library()
+    for home in root.parents[:2]:
+        if (project := _open_at(home)) and project.root == root:
+            return project
+    return Project(package, root, Settings(), None)
+
+
+def _nearest(start: Path) -> Project | None:
+    return next(filter(None, map(_open_at, (start, *start.parents))), None)
+
+
+def _open_at(home: Path) -> Project | None:
+    path = home / "pyproject.toml"
+    if not path.is_file():
+        return None
+    document = read_toml(path)
+    table = document.get("tool", {}).get("opforge")
+    if table is None:
+        return None
+    settings = parse_settings(table, path)
+    package = settings.package or package_name(document.get("project", {}).get("name", home.name))
+    if not (package.isascii() and package.isidentifier()):
+        raise Error(
+            f"{package!r} cannot be a package's name",
+            fix=f'set package = "myops" under [tool.opforge] in {path}',
+        )
+    for root in (home / "src" / package, home / package):
+        if root.is_dir():
+            return Project(package, root.resolve(), settings, home)
+    raise Error(
+        f"the project at {home} has no package {package}",
+        needs=f"the folder src/{package} or {package}",
+        fix="create it, or name the right one with package = under [tool.opforge]",
+    )

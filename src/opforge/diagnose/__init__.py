@@ -1,0 +1,1 @@
+"""Explains failed builds and binary mismatches."""
