@@ -1,0 +1,103 @@
+"""Write a native ML operator without framework headers, build it in seconds, and know what ran."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opforge.contract import (
+    FLOATS,
+    INTEGERS,
+    LaunchOnly,
+    Overwritten,
+    Tensor,
+    at_most,
+    bfloat16,
+    bool_,
+    complex64,
+    complex128,
+    constant,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    integers,
+    normal,
+    operator,
+    require,
+    uint8,
+    uniform,
+)
+from opforge.errors import Error
+
+if TYPE_CHECKING:
+    from opforge.frameworks.package import export, load, which
+    from opforge.runtime.registry import register
+    from opforge.runtime.scope import policy, trace
+    from opforge.runtime.selection import cache_info
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FLOATS",
+    "INTEGERS",
+    "Error",
+    "LaunchOnly",
+    "Overwritten",
+    "Tensor",
+    "at_most",
+    "bfloat16",
+    "bool_",
+    "cache_info",
+    "complex64",
+    "complex128",
+    "constant",
+    "export",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "integers",
+    "load",
+    "normal",
+    "operator",
+    "policy",
+    "register",
+    "require",
+    "trace",
+    "uint8",
+    "uniform",
+    "which",
+]
+
+# Imported on first use, so that an op.py and the command line pay only for the contract.
+_LAZY = {
+    "cache_info": "runtime.selection",
+    "export": "frameworks.package",
+    "load": "frameworks.package",
+    "policy": "runtime.scope",
+    "register": "runtime.registry",
+    "trace": "runtime.scope",
+    "which": "frameworks.package",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("opforge.ops")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'opforge' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"opforge.{_LAZY[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

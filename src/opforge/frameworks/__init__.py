@@ -1,0 +1,1 @@
+"""The adapters between the runtime and each framework."""

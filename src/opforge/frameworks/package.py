@@ -1,0 +1,106 @@
+"""Presents a project's operators as the functions of a Python module."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opforge.build.project import LIBRARY_ROOT, Project, open_package, open_project
+from opforge.errors import Error, suggestion
+from opforge.runtime import registry
+from opforge.runtime.selection import Choice
+
+
+def load(project: str | os.PathLike[str]) -> Any:
+    """Give a module of the PyTorch operators in the project at this path.
+
+    Loading again picks up every edit made since. Kernels are built when they are first called.
+    """
+    opened = open_project(project)
+    return present(opened, registry.enrol(opened))
+
+
+def present(project: Project, operators: dict[str, registry.Operator]) -> ModuleType:
+    module = ModuleType(project.package, f"The operators in {project.root}.")
+    _Exports(module, operators)
+    return module
+
+
+def export(package: str) -> None:
+    """Make a package's operators its attributes. Its __init__.py calls export(__name__)."""
+    module = sys.modules[package]
+    root = Path(next(iter(module.__path__))).resolve()
+    if root == LIBRARY_ROOT:
+        _Exports(module, registry.library())
+    else:
+        _Exports(module, registry.enrol(open_package(package.replace(".", "_"), root)))
+
+
+def which(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
+    """Say what would run this call under the current policy, and why each other would not.
+
+    Kernels are built and planned, but nothing is launched.
+    """
+    if (binding := getattr(operator, "_opforge_binding", None)) is None:
+        raise Error(
+            f"{operator!r} is not an opforge operator", fix="which(ops.rms_norm, x, weight)"
+        )
+    choice: Choice = binding.which(operator, args, kwargs)
+    return choice
+
+
+class _Exports:
+    """Binds to PyTorch once it is imported or an operator is asked for, and never sooner.
+
+    Dynamo really runs a module's __getattr__, so this also works in the middle of a compile.
+    """
+
+    def __init__(self, module: ModuleType, operators: dict[str, registry.Operator]) -> None:
+        self._module = module
+        self._operators = operators
+        self._lock = threading.RLock()
+        for name in operators:  # From an earlier import, if the module is being reloaded.
+            vars(module).pop(name, None)
+        vars(module).update(__getattr__=self._find, __dir__=self._names)
+        vars(module).setdefault("__all__", list(operators))
+        if "torch" in sys.modules:
+            self._bind_all()
+
+    def _names(self) -> list[str]:
+        return sorted({*vars(self._module), *self._operators})
+
+    def _find(self, name: str) -> Any:
+        if name not in self._operators:
+            hint = suggestion(name, self._operators)
+            raise AttributeError(f"{self._module.__name__} has no operator {name!r}; {hint}")
+        if error := self._bind_all().get(name):
+            raise error
+        return vars(self._module)[name]
+
+    def _bind_all(self) -> dict[str, Error]:
+        """All, because a saved or cached graph looks operators up in torch.ops without asking us."""
+        errors = {}
+        with self._lock:
+            for name, operator in self._operators.items():
+                try:
+                    if name not in vars(self._module):
+                        setattr(self._module, name, _bind(operator, self._module))
+                except Error as error:
+                    errors[name] = error
+        return errors
+
+
+def _bind(operator: registry.Operator, module: ModuleType) -> Callable[..., Any]:
+    try:
+        from opforge.frameworks.torch.binding import Binding
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise Error(
+            f"calling {operator.name} this way needs PyTorch, which is not installed",
+            fix="pip install torch; or, for MindSpore, use opforge.mindspore.load",
+        ) from None
+    return Binding(operator, module).function

@@ -1,0 +1,104 @@
+"""One operator as a PyTorch user calls it."""
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opforge.contract import Contract
+from opforge.frameworks.torch import host, transforms
+from opforge.frameworks.torch.autograd import Gradients
+from opforge.frameworks.torch.calls import describe_call, plain_arguments
+from opforge.frameworks.torch.devices import place_of
+from opforge.frameworks.torch.registered import Registered
+from opforge.frameworks.torch.runners import as_callable, make_runner
+from opforge.runtime import _caller, scope, selection
+from opforge.runtime.kernel import parameter_kinds
+from opforge.runtime.registry import Operator
+
+# Dynamo cannot trace the compiled caller, and any *args wrapper would double the cost of a call.
+_FUNCTION = """
+def make(_opforge_compiling, _opforge_registered, _opforge_call):
+    def {name}({parameters}):
+        if _opforge_compiling():
+            return _opforge_registered({arguments}){pick}
+        return _opforge_call({arguments}){pick}
+    return {name}
+"""
+
+
+class Binding:
+    def __init__(self, operator: Operator, ops: ModuleType) -> None:
+        self.operator = operator
+        self.contract = operator.folder.contract
+        host.attach()
+        self._gradients = Gradients(operator, ops)
+        site = _caller.site(
+            parameter_kinds(self.contract),
+            self._choose,
+            self._observed,
+            self._differentiable,
+            self._irregular,
+        )
+        self._run = site.run
+        self._op = Registered.of(operator, site.run, self._gradients).op
+        self.function = _thin_function(self.contract, ops.__name__, self._op, site.call)
+        self.function._opforge_binding = self
+
+    def which(self, function: Any, args: Any, kwargs: Any) -> selection.Choice:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = plain_arguments(self.contract, list(bound.arguments.values()))
+        if torch.is_autocast_enabled(values[self.contract.leading].device.type):
+            values = transforms.autocast(self.contract, values)
+        values = [value.resolve_neg() if torch.is_tensor(value) else value for value in values]
+        call, place = describe_call(self.contract, values)
+        with place.made_current():
+            return selection.explain(self.operator, call, scope.current.get().policy)
+
+    def _choose(self, *args: Any) -> tuple[Any, scope.Record, Callable[[], int] | None, int]:
+        operator, contract = self.operator, self.contract
+        call, place = describe_call(contract, args)
+        with place.made_current():
+            implementation, prepared = selection.select(operator, call, scope.current.get().policy)
+        runner = make_runner(contract, implementation.id, prepared, call, place)
+        record = scope.Record(operator.name, operator.package, implementation.id)
+        return runner, record, place.access.current_index, place.device.number
+
+    def _observed(self, *args: Any) -> Any:
+        return self._op(*plain_arguments(self.contract, args))
+
+    def _differentiable(self, *args: Any) -> Any:
+        return self._gradients.record(self._run, *args)
+
+    def _irregular(self, *args: Any) -> Any:
+        values = plain_arguments(self.contract, args)
+        place = place_of(values[self.contract.leading].device)
+        if not place.is_current():
+            with place.made_current():
+                return self._run(*values)
+        runner, record, _, _ = self._choose(*values)
+        result = as_callable(runner)(*values)
+        scope.current.get().record(record)
+        return result
+
+
+def _thin_function(contract: Contract, module: str, registered: Any, call: Any) -> Any:
+    positional = [p.name for p in contract.parameters if not p.keyword_only]
+    keywords = [p.name for p in contract.parameters if p.keyword_only]
+    count = len(contract.returned)
+    source = _FUNCTION.format(
+        name=contract.name,
+        parameters=", ".join([*positional, "*", *keywords] if keywords else positional),
+        arguments=", ".join(contract.names),
+        pick="" if count == len(contract.outputs) else "[0]" if count == 1 else f"[:{count}]",
+    )
+    namespace: dict[str, Any] = {}
+    exec(compile(source, f"<opforge {contract.name}>", "exec"), namespace)
+    function = namespace["make"](torch.compiler.is_dynamo_compiling, registered, call)
+    for attribute in ("__doc__", "__defaults__", "__kwdefaults__"):
+        setattr(function, attribute, getattr(contract.function, attribute))
+    function.__module__, function.__qualname__ = module, contract.name
+    return function

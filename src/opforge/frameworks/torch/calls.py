@@ -1,0 +1,89 @@
+"""Checks a call's Python arguments and describes it to the runtime."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opforge.contract import Contract, Tensor
+from opforge.contract.signature import Kind
+from opforge.errors import ArgumentError
+from opforge.frameworks.torch.devices import Place, own_dtype, place_of
+from opforge.runtime.adapter import Call, View
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.Proxy)
+
+
+def plain_arguments(contract: Contract, args: Sequence[Any]) -> list[Any]:
+    """The arguments with NumPy's numbers and the like made plain. A wrong type raises."""
+    values = []
+    for parameter, value in zip(contract.parameters, args, strict=True):
+        try:
+            if parameter.kind is Kind.TENSOR and torch.overrides.is_tensor_like(value):
+                if isinstance(value, torch.Tensor) and (
+                    value.layout != torch.strided or value.is_nested
+                ):
+                    raise _refusal(contract, f"{parameter.name} must be a dense tensor", args)
+            elif not _is_symbolic(value):
+                value = parameter.plain(value)
+        except TypeError:
+            problem = f"{parameter.name} must be {parameter.type_name}, not {type(value).__name__}"
+            raise _refusal(contract, problem, args) from None
+        except OverflowError:
+            raise _refusal(contract, f"{parameter.name} does not fit in 64 bits", args) from None
+        values.append(value)
+    return values
+
+
+def common_device(contract: Contract, args: Sequence[Any]) -> torch.device:
+    device: torch.device = args[contract.leading].device
+    for index in contract.tensors:
+        if args[index] is not None and args[index].device != device:
+            raise _refusal(contract, "the tensors must be on one device", args)
+    return device
+
+
+def describe_call(contract: Contract, args: Sequence[Any]) -> tuple[Call, Place]:
+    """Run the contract on arguments of the right types."""
+    place = place_of(common_device(contract, args))
+    values = list(args)
+    for index in contract.tensors:
+        if (tensor := args[index]) is not None:
+            address = tensor.data_ptr() | 256
+            values[index] = View(
+                tuple(tensor.shape),
+                own_dtype(tensor.dtype),
+                tensor.stride(),
+                address & -address,
+                tensor.is_contiguous(),
+            )
+    for index in contract.overwritten:
+        view = values[index]
+        steps = zip(view.shape, view.strides, strict=True) if view and view.numel else ()
+        if any(size > 1 and stride == 0 for size, stride in steps):
+            problem = f"{contract.names[index]} is overwritten, so it cannot be a broadcast view"
+            raise _refusal(contract, problem, args)
+    return Call(values, contract.infer(values), place.device), place
+
+
+def _is_symbolic(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else (value,)
+    traced = (*_SYMBOLIC, torch.Tensor) if torch.jit.is_tracing() else _SYMBOLIC
+    return any(isinstance(item, traced) for item in items)
+
+
+def _refusal(contract: Contract, problem: str, args: Sequence[Any]) -> ArgumentError:
+    found = ", ".join(
+        f"{name}={_show(arg)}" for name, arg in zip(contract.names, args, strict=True)
+    )
+    return ArgumentError(f"{contract.name}: {problem}", found=found)
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return "a nested tensor"
+        layout = "" if value.layout == torch.strided else f" ({value.layout})"
+        return f"{Tensor(tuple(value.shape), own_dtype(value.dtype))} on {value.device}{layout}"
+    text = repr(value)
+    return text if len(text) <= 60 and "\n" not in text else f"a {type(value).__name__}"

@@ -1,0 +1,237 @@
+"""The kinds of implementation. Each accepts a call with a plan, or declines it with a reason."""
+
+import importlib.util
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opforge import platforms
+from opforge.build.project import OperatorFolder
+from opforge.contract import Contract, Tensor, int64
+from opforge.errors import Error, KernelError, Unavailable
+from opforge.platforms import Platform
+from opforge.runtime import _caller, libraries
+from opforge.runtime.adapter import (
+    Call,
+    Device,
+    FunctionPlan,
+    LaunchPlan,
+    NativePlan,
+    Prepared,
+    View,
+    fresh,
+)
+from opforge.runtime.kernel import Kernel, load_kernel, parameter_kinds
+
+REFERENCE = "reference.torch"
+TRITON = "portable.triton"
+
+
+class Implementation(ABC):
+    def __init__(self, folder: OperatorFolder, identifier: str) -> None:
+        self.folder = folder
+        self.id = identifier
+        self.kind = identifier.partition(".")[0]
+
+    @property
+    @abstractmethod
+    def platform_names(self) -> Sequence[str]:
+        """The platforms that it is written for. Empty if it is not tied to any."""
+
+    def why_not_on(self, device: Device) -> str | None:
+        """Why it is not meant for this device at all."""
+        names = self.platform_names
+        here = device.platform.name if device.platform else device.type
+        if names and here not in names:
+            return f"runs on {', '.join(names)}, and the tensors are on {here}"
+        return None
+
+    @abstractmethod
+    def why_unavailable(self) -> str | None:
+        """What this machine lacks for it, whatever the call."""
+
+    @abstractmethod
+    def prepare(self, call: Call) -> Prepared | str:
+        """A plan for a call on a device that it is meant for, or the reason for declining."""
+
+
+class Native(Implementation):
+    """A kernel library: the folder's own, or a plugin's source file or finished library."""
+
+    def __init__(
+        self, folder: OperatorFolder, identifier: str, platform: Platform, file: Path | None = None
+    ) -> None:
+        super().__init__(folder, identifier)
+        self.platform = platform
+        self._file = file
+        self._prebuilt = file if file is not None and file.suffix == ".so" else None
+        self._kernels: dict[str | None, Kernel | str] = {}
+
+    @property
+    def platform_names(self) -> Sequence[str]:
+        return (self.platform.name,)
+
+    def why_unavailable(self) -> str | None:
+        if self._prebuilt:
+            return None
+        return libraries.why_unavailable(self.folder, self.platform, self._file)
+
+    def kernel(self, arch: str | None) -> Kernel | str:
+        """The loaded library, or why there is none. One that fails to build raises."""
+        if arch not in self._kernels:
+            try:
+                path = self._prebuilt or libraries.find_library(
+                    self.folder, self.platform, arch, self._file
+                )
+                self._kernels[arch] = load_kernel(path, self.folder.contract)
+            except Unavailable as reason:
+                self._kernels[arch] = str(reason)
+        return self._kernels[arch]
+
+    def prepare(self, call: Call) -> Prepared | str:
+        kernel = self.kernel(call.device.arch)
+        if isinstance(kernel, str):
+            return kernel
+        contract = self.folder.contract
+        outputs = _allocations(contract, call)
+        copies = _copies(contract, call, kernel.strided)
+        while True:
+            values = [
+                (value.shape, value.strides, value.dtype.code, value.dtype.bits, value.alignment)
+                if type(value) is View
+                else value
+                for value in (*_after_copies(call, copies), *outputs)
+            ]
+            device_type, number = self.platform.dlpack_device, call.device.number
+            answer = _caller.plan(
+                kernel.address, self._kinds, values, device_type, number, self._error
+            )
+            if isinstance(answer, str):
+                return answer or "declined without a reason"
+            if not isinstance(answer, int):
+                return NativePlan(answer, copies, outputs)
+            present = (index for index in contract.tensors if call.values[index] is not None)
+            wanted = [index for index in present if answer >> index & 1 and index not in copies]
+            if not wanted:
+                raise self._error("plan", "it asked for a copy of what is a fresh tensor already")
+            copies += wanted
+
+    @cached_property
+    def _kinds(self) -> bytes:
+        return parameter_kinds(self.folder.contract)
+
+    def _error(self, phase: str, message: str) -> KernelError:
+        reason = message or "it gave no reason"
+        return KernelError(f"{self.folder.name} failed in the {phase} of {self.id}: {reason}")
+
+
+class Python(Implementation):
+    """A module, or any object, with `launch` or a function named after the operator."""
+
+    def __init__(self, folder: OperatorFolder, identifier: str, load: Callable[[], Any]) -> None:
+        super().__init__(folder, identifier)
+        self._load = load
+
+    @cached_property
+    def module(self) -> Any:
+        return self._load()
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        function = getattr(self.module, self.folder.name, None)
+        if not callable(function):
+            raise Error(
+                f"{self.id} of {self.folder.name} has nothing to call",
+                needs=f"a function {self.folder.name} in its file under {self.folder.path}",
+            )
+        return function  # type: ignore[no-any-return]
+
+    @cached_property
+    def platform_names(self) -> Sequence[str]:
+        # Only a vendor's file is opened for this, so that MindSpore never imports the others.
+        declared = getattr(self.module, "PLATFORMS", ()) if self.kind == "vendor" else ()
+        return [platforms.get(name).name for name in declared]
+
+    def why_not_on(self, device: Device) -> str | None:
+        if device.framework != "torch":
+            return "is written for PyTorch"
+        return super().why_not_on(device)
+
+    def why_unavailable(self) -> str | None:
+        return _missing("torch")
+
+    def prepare(self, call: Call) -> Prepared | str:
+        contract, module = self.folder.contract, self.module
+        launch = getattr(module, "launch", None)
+        copies = _copies(contract, call, getattr(module, "STRIDED", False)) if launch else []
+        if plan := getattr(module, "plan", None):
+            reason = contract.invoke(plan, contract.planned(_after_copies(call, copies)))
+            if reason is not None:
+                return str(reason)
+        if launch:
+            return LaunchPlan(launch, copies, _allocations(contract, call))
+        return FunctionPlan(self.function)
+
+
+class Triton(Python):
+    def why_not_on(self, device: Device) -> str | None:
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            return "needs an accelerator, and the tensors are on cpu"
+        return super().why_not_on(device)
+
+    def why_unavailable(self) -> str | None:
+        return _missing("torch") or _missing("triton")
+
+    def prepare(self, call: Call) -> Prepared | str:
+        return self._absence or super().prepare(call)
+
+    @cached_property
+    def _absence(self) -> str | None:
+        return self.why_unavailable()
+
+
+def own_implementations(folder: OperatorFolder) -> Iterator[Implementation]:
+    """What an operator's folder holds, in the default order."""
+
+    def loader(name: str) -> Callable[[], Any]:
+        return lambda: folder.module(name)
+
+    for platform in platforms.known().values():
+        if libraries.has_kernel(folder, platform):
+            yield Native(folder, f"vendor.{platform.name}", platform)
+    names = sorted(os.listdir(folder.path))
+    for kind in ("vendor", "portable"):
+        if kind == "portable" and "portable.py" in names:
+            yield Triton(folder, TRITON, loader("portable.py"))
+        for name in names:
+            if name.startswith(f"{kind}_") and name.endswith(".py"):
+                yield Python(folder, name[:-3].replace("_", ".", 1).lower(), loader(name))
+    if "reference.py" in names:
+        yield Python(folder, REFERENCE, loader("reference.py"))
+
+
+def _missing(package: str) -> str | None:
+    return None if importlib.util.find_spec(package) else f"{package} is not installed"
+
+
+def _allocations(contract: Contract, call: Call) -> list[View]:
+    return [*map(fresh, call.outputs), *[fresh(Tensor((1,), int64)) for _ in contract.bounded]]
+
+
+def _copies(contract: Contract, call: Call, strided: bool) -> list[int]:
+    """The arguments that no kernel of this sort can take as they are."""
+    return [
+        index
+        for index in contract.tensors
+        if (view := call.values[index]) is not None
+        and (view.alignment * 8 < view.dtype.bits or not (strided or view.contiguous))
+    ]
+
+
+def _after_copies(call: Call, copies: list[int]) -> list[Any]:
+    if not copies:
+        return call.values
+    return [fresh(value) if i in copies else value for i, value in enumerate(call.values)]

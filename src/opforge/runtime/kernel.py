@@ -1,0 +1,67 @@
+"""Loads a kernel library and checks that it speaks our ABI and this contract."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from opforge.contract import Contract
+from opforge.errors import BuildError
+
+ABI_VERSION = 1
+_STRIDED = 1
+_OPTIONAL, _LAUNCH_ONLY = 0x10, 0x20
+
+
+class _Head(ctypes.Structure):
+    """The start of OpforgeKernel."""
+
+    _fields_ = (
+        ("abi_version", ctypes.c_uint32),
+        ("size", ctypes.c_uint32),
+        ("flags", ctypes.c_uint64),
+        ("signature", ctypes.c_char_p),
+    )
+
+
+class Kernel(NamedTuple):
+    path: Path
+    address: int
+    """Of its OpforgeKernel. Libraries are never unloaded."""
+    strided: bool
+
+
+def parameter_kinds(contract: Contract) -> bytes:
+    """The parameters as native/arguments.h reads them."""
+    return bytes(
+        parameter.kind | _OPTIONAL * parameter.optional | _LAUNCH_ONLY * parameter.launch_only
+        for parameter in contract.parameters
+    )
+
+
+def load_kernel(path: Path, contract: Contract) -> Kernel:
+    refusal = f"cannot use {path} for {contract.name}"
+    try:
+        entry = ctypes.CDLL(str(path), os.RTLD_NOW | os.RTLD_LOCAL).opforge_kernel
+    except OSError as error:
+        raise BuildError(refusal, found=str(error), fix=f"opforge abi check {path}") from None
+    except AttributeError:
+        raise BuildError(
+            refusal,
+            needs="an exported function opforge_kernel",
+            fix="end the source with OPFORGE_KERNEL(...)",
+        ) from None
+    entry.restype = ctypes.c_void_p
+    if not (address := entry()):
+        raise BuildError(refusal, found="opforge_kernel() returned NULL")
+    head = _Head.from_address(address)
+    if head.abi_version != ABI_VERSION:
+        raise BuildError(
+            refusal,
+            needs=f"ABI version {ABI_VERSION}",
+            found=f"ABI version {head.abi_version}",
+            fix="rebuild it with this opforge, or install the opforge that built it",
+        )
+    if (signature := (head.signature or b"").decode(errors="replace")) != contract.signature:
+        raise BuildError(refusal, needs=contract.signature, found=signature, fix="rebuild it")
+    return Kernel(path, address, bool(head.flags & _STRIDED))

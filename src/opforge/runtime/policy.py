@@ -1,0 +1,57 @@
+"""A policy, and how it ranks an operator's implementations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from opforge.runtime.implementations import Implementation
+
+KINDS = ("vendor", "portable", "reference")
+_BACKWARD = "_backward"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Every name in it is checked and in lower case."""
+
+    prefer: tuple[str, ...] = ()
+    per_op: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    strict: bool = False
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for equal policies, so that entering a block again finds its plans again."""
+        return repr([getattr(self, field.name) for field in fields(self)]).encode()
+
+    def order(self, package: str, name: str) -> tuple[str, ...]:
+        """The kinds and ids to try. NAME_backward follows NAME unless it has its own entry."""
+        if self.per_op:
+            orders = dict(self.per_op)
+            for bare in (name.lower(), name.lower().removesuffix(_BACKWARD)):
+                if order := orders.get(f"{package.lower()}::{bare}") or orders.get(bare):
+                    return order
+        return (*self.prefer, *KINDS)
+
+    def why_barred(self, implementation: Implementation) -> str | None:
+        if not self.deny and not self.allow:
+            return None
+        if denied := _naming(implementation, self.deny):
+            return f"the policy denies {denied}"
+        # Platforms choose among vendors' kernels. Once an id is named, the list is exhaustive.
+        covered = implementation.kind == "vendor" or any("." in name for name in self.allow)
+        if self.allow and covered and not _naming(implementation, self.allow):
+            return f"the policy allows only {', '.join(self.allow)}"
+        return None
+
+
+def matches(implementation: Implementation, choice: str) -> bool:
+    return choice in (implementation.kind, implementation.id)
+
+
+def _naming(implementation: Implementation, names: Sequence[str]) -> str | None:
+    for name in names:
+        if name == implementation.id or ("." not in name and name in implementation.platform_names):
+            return name
+    return None

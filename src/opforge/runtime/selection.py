@@ -1,0 +1,118 @@
+"""Chooses the implementation for one call, and keeps the reason why each other lost."""
+
+import logging
+from typing import NamedTuple
+
+from opforge.errors import Error
+from opforge.runtime import _caller
+from opforge.runtime.adapter import Call, Prepared
+from opforge.runtime.implementations import Implementation
+from opforge.runtime.policy import Policy, matches
+from opforge.runtime.registry import Operator
+from opforge.runtime.settings import size_plan_cache
+
+MAX_LOGGED_REASONS = 32
+"""For each operator. Reasons may quote sizes, so there can be no end of different ones."""
+
+_log = logging.getLogger("opforge")
+_logged: dict[tuple[str, str], set[str]] = {}
+
+
+class Choice(NamedTuple):
+    impl: str | None
+    """The id of what would run, or None if the call would raise."""
+    rejected: dict[str, str]
+    """Why each other implementation lost."""
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    size: int
+    capacity: int
+
+
+def cache_info() -> CacheInfo:
+    """How the plan cache has fared in this process."""
+    size_plan_cache()
+    return CacheInfo(*_caller.cache_info())
+
+
+def select(operator: Operator, call: Call, policy: Policy) -> tuple[Implementation, Prepared]:
+    """What is to run. Falling back to the reference is logged, and finding nothing raises."""
+    winner, declined = _search(operator, call, policy)
+    if winner is None:
+        rejected = _reasons(operator, call, policy, None, declined)
+        first = policy.order(operator.package, operator.name)[0]
+        subject = f"the policy is strict, and its first choice, {first}, cannot"
+        raise Error(
+            f"{operator.name}: {subject if policy.strict else 'no implementation can'} take this call",
+            needs=operator.folder.contract.describe(call.values),
+            found="\n".join(f"{name}: {reason}" for name, reason in rejected.items())
+            or f"no implementation in {operator.folder.path}",
+            fix="change the policy, or add an implementation",
+        )
+    if declined and winner[0].kind == "reference":
+        _log_fallback(operator, declined)
+    return winner
+
+
+def explain(operator: Operator, call: Call, policy: Policy) -> Choice:
+    winner, declined = _search(operator, call, policy)
+    chosen = winner[0] if winner else None
+    return Choice(chosen.id if chosen else None, _reasons(operator, call, policy, chosen, declined))
+
+
+def _search(
+    operator: Operator, call: Call, policy: Policy
+) -> tuple[tuple[Implementation, Prepared] | None, dict[str, str]]:
+    """The winner, and the reasons of those that were asked before it."""
+    candidates = operator.implementations()
+    order = policy.order(operator.package, operator.name)
+    declined: dict[str, str] = {}
+    for choice in order[:1] if policy.strict else order:
+        for candidate in candidates:
+            if not matches(candidate, choice) or candidate.id in declined:
+                continue
+            if candidate.why_not_on(call.device) or policy.why_barred(candidate):
+                continue
+            answer = candidate.prepare(call)
+            if not isinstance(answer, str):
+                return (candidate, answer), declined
+            declined[candidate.id] = answer
+    return None, declined
+
+
+def _reasons(
+    operator: Operator,
+    call: Call,
+    policy: Policy,
+    winner: Implementation | None,
+    declined: dict[str, str],
+) -> dict[str, str]:
+    order = policy.order(operator.package, operator.name)
+
+    def never_asked(candidate: Implementation) -> str:
+        if not any(matches(candidate, choice) for choice in order):
+            return f"is not in the policy's order for {operator.name}: {', '.join(order)}"
+        if winner is None:
+            return "is not the first choice, and the policy is strict"
+        return f"ranks after {winner.id}"
+
+    return {
+        candidate.id: declined.get(candidate.id)
+        or candidate.why_not_on(call.device)
+        or policy.why_barred(candidate)
+        or never_asked(candidate)
+        for candidate in operator.implementations()
+        if candidate is not winner
+    }
+
+
+def _log_fallback(operator: Operator, declined: dict[str, str]) -> None:
+    reasons = "; ".join(f"{name}: {' '.join(reason.split())}" for name, reason in declined.items())
+    seen = _logged.setdefault((operator.package, operator.name), set())
+    if reasons not in seen and len(seen) < MAX_LOGGED_REASONS:
+        seen.add(reasons)
+        last = "; further reasons will not be logged" if len(seen) == MAX_LOGGED_REASONS else ""
+        _log.warning("opforge: %s runs its reference (%s)%s", operator.name, reasons, last)
