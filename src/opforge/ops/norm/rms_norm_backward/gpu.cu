@@ -1,0 +1,167 @@
+// One pass over dy and x. Persistent blocks keep their share of the weight's gradient in
+// registers, and a second, small kernel adds the shares up in a fixed order.
+#include <opforge/gpu.h>
+
+#include "op.h"
+
+namespace gpu = opforge::gpu;
+
+// A thread keeps this many packs of a row in registers. Longer rows read the rest twice.
+constexpr int held = 2;
+
+template <typename T>
+struct Rows {
+  const T *dy, *x, *weight;
+  int64_t dy_stride, x_stride, count;
+  int hidden;
+  float eps;
+};
+
+// shares is [gridDim.x, blockDim.y, hidden]. Each block leaves its total in its first row.
+template <typename T, int Size>
+__global__ __launch_bounds__(1024) void differentiate(Rows<T> in, T* __restrict__ all_grad_x,
+                                                      float* shares) {
+  using Pack = gpu::Pack<T, Size>;
+  using Share = gpu::Pack<float, Size>;
+  const int hidden = in.hidden, first = threadIdx.x * Size, step = blockDim.x * Size;
+  const int beyond_held = first + held * step;
+  float* block_shares = shares + int64_t{blockIdx.x} * blockDim.y * hidden;
+  float* share = block_shares + int64_t{threadIdx.y} * hidden;
+
+  Share kept_share[held] = {};
+  for (int at = beyond_held; at < hidden; at += step) gpu::store(share + at, Share{});
+
+  int turn = 0;
+  for (int64_t base = int64_t{blockIdx.x} * blockDim.y; base < in.count;
+       base += int64_t{gridDim.x} * blockDim.y, turn ^= 1) {
+    const int64_t row = base + threadIdx.y;
+    const int end = row < in.count ? hidden : 0;  // Spare threads still take part in the sum.
+    const T *dy = in.dy + row * in.dy_stride, *x = in.x + row * in.x_stride;
+    T* grad_x = all_grad_x + row * hidden;
+
+    float sums[2] = {0.0f, 0.0f};  // Of x * x, and of dy * weight * x.
+    const auto add = [&](int at, const Pack& grads, const Pack& values) {
+      const Pack weights = gpu::load<Size>(in.weight + at);
+#pragma unroll
+      for (int i = 0; i < Size; ++i) {
+        sums[0] = fmaf(values[i], values[i], sums[0]);
+        sums[1] = fmaf(grads[i] * weights[i], values[i], sums[1]);
+      }
+    };
+    Pack kept_dy[held], kept_x[held];
+#pragma unroll
+    for (int k = 0; k < held; ++k) {
+      const int at = first + k * step;
+      kept_dy[k] = at < end ? gpu::load<Size>(dy + at) : Pack{};
+      kept_x[k] = at < end ? gpu::load<Size>(x + at) : Pack{};
+    }
+#pragma unroll
+    for (int k = 0; k < held; ++k) {
+      if (first + k * step < end) add(first + k * step, kept_dy[k], kept_x[k]);
+    }
+#pragma unroll 1
+    for (int at = beyond_held; at < end; at += step) {
+      add(at, gpu::load<Size>(dy + at), gpu::load<Size>(x + at));
+    }
+    gpu::row_sum(sums, turn);
+
+    const float scale = rsqrtf(sums[0] / hidden + in.eps);
+    const float along_x = -sums[1] * scale * scale / hidden * scale;
+    const auto write = [&](int at, const Pack& grads, const Pack& values, Share& total) {
+      Pack result = gpu::load<Size>(in.weight + at);
+#pragma unroll
+      for (int i = 0; i < Size; ++i) {
+        const float scaled = grads[i] * scale;
+        result[i] = fmaf(scaled, result[i], values[i] * along_x);
+        total[i] = fmaf(scaled, values[i], total[i]);
+      }
+      gpu::store(grad_x + at, result);
+    };
+#pragma unroll
+    for (int k = 0; k < held; ++k) {
+      if (first + k * step < end) write(first + k * step, kept_dy[k], kept_x[k], kept_share[k]);
+    }
+#pragma unroll 1
+    for (int at = beyond_held; at < end; at += step) {
+      Share total = gpu::load<Size>(share + at);
+      write(at, gpu::load<Size>(dy + at), gpu::load<Size>(x + at), total);
+      gpu::store(share + at, total);
+    }
+  }
+
+#pragma unroll
+  for (int k = 0; k < held; ++k) {
+    if (first + k * step < hidden) gpu::store(share + first + k * step, kept_share[k]);
+  }
+  if (blockDim.y == 1) return;
+  __syncthreads();
+  for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < hidden;
+       at += blockDim.x * blockDim.y) {
+    float total = 0.0f;
+    for (int y = 0; y < blockDim.y; ++y) total += block_shares[y * hidden + at];
+    block_shares[at] = total;
+  }
+}
+
+constexpr int tile = gpu::lane_group;
+
+// A block of tile x tile threads adds up `count` shares for tile columns.
+template <typename T>
+__global__ __launch_bounds__(tile* tile) void add_up(const float* __restrict__ shares,
+                                                     int64_t stride, int count, int hidden,
+                                                     T* __restrict__ grad_weight) {
+  __shared__ float partial[tile][tile + 1];
+  const int first = blockIdx.x * tile;
+  float sum = 0.0f;
+  if (first + threadIdx.x < hidden) {
+#pragma unroll 8
+    for (int i = threadIdx.y; i < count; i += tile) sum += shares[i * stride + first + threadIdx.x];
+  }
+  partial[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  sum = gpu::group_sum(partial[threadIdx.x][threadIdx.y]);
+  if (threadIdx.x == 0 && first + threadIdx.y < hidden) grad_weight[first + threadIdx.y] = sum;
+}
+
+template <typename T>
+struct RmsNormBackward {
+  static constexpr bool strided = true;
+  decltype(&differentiate<T, 1>) kernel;
+  dim3 block;
+  int blocks;
+
+  Status plan(const Args& args, Plan& plan) {
+    if (args.dy.row_stride() < 0) return plan.copy(args.dy);
+    if (args.x.row_stride() < 0) return plan.copy(args.x);
+    if (!args.weight.contiguous()) return plan.copy(args.weight);
+    const int64_t hidden = args.x.size(-1);
+    if (hidden > 1 << 30) return plan.decline("has too large a row");
+    const bool packed =
+        gpu::packable(args.dy) && gpu::packable(args.x) && gpu::packable(args.weight);
+    kernel = packed ? differentiate<T, gpu::widest<T>> : differentiate<T, 1>;
+    block = gpu::row_block(opforge::ceil_div(packed ? hidden / gpu::widest<T> : hidden, held));
+    OPFORGE_TRY(gpu::resident_blocks(plan, kernel, block.x * block.y, blocks));
+    blocks = opforge::clamp(opforge::ceil_div(args.x.rows(), block.y), 0, blocks);
+    plan.set_workspace(int64_t{blocks} * block.y * hidden * sizeof(float));
+    return ok;
+  }
+
+  Status launch(const Args& args, const Context& context) const {
+    const int hidden = args.x.size(-1);
+    const Rows<T> rows{args.dy.data<T>(),
+                       args.x.data<T>(),
+                       args.weight.data<T>(),
+                       args.dy.row_stride(),
+                       args.x.row_stride(),
+                       args.x.rows(),
+                       hidden,
+                       float(args.eps)};
+    float* shares = context.workspace<float>();
+    OPFORGE_TRY(gpu::launch(context, kernel, blocks, block, rows, args.grad_x.data<T>(), shares));
+    return gpu::launch(context, add_up<T>, opforge::ceil_div(hidden, tile), dim3(tile, tile),
+                       shares, int64_t{block.y} * hidden, blocks, hidden,
+                       args.grad_weight.data<T>());
+  }
+};
+
+OPFORGE_KERNEL(RmsNormBackward, float, half, bfloat16)

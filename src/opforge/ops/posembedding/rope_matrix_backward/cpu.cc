@@ -1,0 +1,6 @@
+#include "../rope_matrix_cpu.h"
+
+template <typename T>
+using RopeMatrixBackward = Rotation<T, Direction::backward, &Args::dy>;
+
+OPFORGE_KERNEL(RopeMatrixBackward, float, half, bfloat16)
