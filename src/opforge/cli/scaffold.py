@@ -1,0 +1,49 @@
+"""Makes a new project from the templates."""
+
+import keyword
+import sys
+from pathlib import Path
+
+from opforge.build.project import package_name
+from opforge.errors import Error
+
+TEMPLATES = Path(__file__).parent / "templates"
+_TAKEN = {*sys.stdlib_module_names, "opforge", "torch", "triton", "mindspore", "numpy", "aten"}
+
+
+def create_project(directory: Path) -> str:
+    """Gives the package's name. Never overwrites a file."""
+    package = _package_for(directory)
+    files = _render(TEMPLATES / "project", package)
+    try:
+        present = [path for path in directory.glob("*") if not path.name.startswith(".")]
+        if present or any((directory / name).exists() for name in files):
+            raise Error(f"{directory} is not empty", fix="choose a new or empty folder")
+        for name, text in files.items():
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (directory / name).write_text(text)
+    except OSError as error:
+        raise Error(f"cannot create {directory}: {error.strerror}") from None
+    return package
+
+
+def _package_for(directory: Path) -> str:
+    package = package_name(directory.resolve().name)
+    if not package.isidentifier():
+        package = f"ops_{package}".rstrip("_")
+    if keyword.iskeyword(package) or package in _TAKEN:
+        package += "_ops"
+    return package
+
+
+def _render(template: Path, package: str) -> dict[Path, str]:
+    """A template's files by their new paths. A .in suffix keeps tools here away from a file."""
+    files = {}
+    for path in sorted(template.rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            parts = [
+                package if part == "package" else part for part in path.relative_to(template).parts
+            ]
+            parts[-1] = parts[-1].removesuffix(".in")
+            files[Path(*parts)] = path.read_text().replace("PACKAGE", package)
+    return files

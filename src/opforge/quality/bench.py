@@ -1,0 +1,158 @@
+"""Times an operator beside eager PyTorch, torch.compile, its peers and a copy of its bytes."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._functorch.config
+
+from opforge.contract import DType
+from opforge.frameworks.torch.runners import as_tuple
+from opforge.quality.cases import Case, make_cases
+from opforge.quality.subject import Subject, preferring, upstream_gradient, with_gradients
+from opforge.quality.timing import Candidate, measure
+from opforge.runtime import scope
+from opforge.runtime.implementations import Implementation
+
+COPY = "copy"
+
+
+@dataclass(frozen=True)
+class Row:
+    op: str
+    case: str
+    direction: str
+    candidate: str
+    ours: bool
+    median_us: float
+    spread: float
+    wall_us: float
+    gigabytes_per_s: float
+
+
+@dataclass(frozen=True)
+class _Contender:
+    function: Callable[..., Any]
+    implementation: Implementation | None = None
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return preferring(self.implementation) if self.implementation else contextlib.nullcontext()
+
+
+def bench(
+    subject: Subject, dtypes: Sequence[DType], note: Callable[[str], None], rounds: int
+) -> Iterator[list[Row]]:
+    """The rows of each case and direction. `note` is told of whatever is left out, and why."""
+    contract, device = subject.contract, subject.device
+    if contract.benchmark_cases:
+        samples = list(contract.benchmark_cases(device.type))
+    else:
+        samples = list(contract.sample_cases()) if contract.sample_cases else []
+    for dtype in [dtype for dtype in dtypes if dtype in contract.dtypes] or contract.dtypes[:1]:
+        for case in make_cases(contract, samples, dtype, device):
+            contenders = _contenders(subject)
+            for direction in ("forward", "backward")[: 1 + bool(case.differentiable)]:
+                # A compiled backward that reuses its saved buffers can run only once.
+                with torch._functorch.config.patch(donated_buffer=False):
+                    rows = _rows(subject, case, direction, contenders, note, rounds)
+                if rows:
+                    yield rows
+
+
+def _contenders(subject: Subject) -> dict[str, _Contender]:
+    contenders = {
+        each.id: _Contender(subject.function, each)
+        for each in subject.implementations()
+        if each.kind != "reference"
+    }
+    if reference := subject.operator.reference():
+        torch.compiler.reset()
+        contenders["eager"] = _Contender(reference)
+        contenders["torch.compile"] = _Contender(torch.compile(reference, dynamic=False))
+    if peers := subject.operator.folder.module("peers.py"):
+        for name, function in inspect.getmembers(peers, inspect.isfunction):
+            if function.__module__ == peers.__name__ and not name.startswith("_"):
+                contenders[name] = _Contender(function)
+    return contenders
+
+
+def _rows(
+    subject: Subject,
+    case: Case,
+    direction: str,
+    contenders: dict[str, _Contender],
+    note: Callable[[str], None],
+    rounds: int,
+) -> list[Row]:
+    op, candidates, moved = subject.operator.name, {}, []
+    prepare = _forward if direction == "forward" else _backward
+    for name, contender in contenders.items():
+        try:
+            with contender.context(), scope.trace() as calls:
+                _forward(subject, case, contender.function)
+            if contender.implementation and calls[-1].impl != name:
+                note(f"{op}: {name} declines {case.label}")
+                continue
+            with contender.context():
+                run, tensors = prepare(subject, case, contender.function)
+        except Exception as error:
+            if contender.implementation:
+                raise
+            reason = next(iter(str(error).splitlines()), type(error).__name__)
+            note(f"{op}: {name} is left out: {reason}")
+            continue
+        candidates[name] = Candidate(run, contender.context)
+        moved.append(sum(tensor.nbytes for tensor in tensors))
+    if not candidates:
+        return []
+
+    # A copy reads and writes each byte, so half as many move the same amount.
+    source = torch.randint(256, (min(moved) // 2,), dtype=torch.uint8, device=subject.device)
+    source = source[: len(source) // 4 * 4].view(torch.int32)
+    candidates[COPY] = Candidate(functools.partial(torch.empty_like(source).copy_, source))
+    return [
+        Row(
+            op=op,
+            case=case.label,
+            direction=direction,
+            candidate=name,
+            ours=name != COPY and contenders[name].implementation is not None,
+            median_us=timing.median_us,
+            spread=timing.spread,
+            wall_us=timing.wall_us,
+            gigabytes_per_s=min(moved) / timing.median_us / 1e3,
+        )
+        for name, timing in measure(candidates, subject.device, rounds).items()
+    ]
+
+
+def _forward(
+    subject: Subject, case: Case, function: Callable[..., Any]
+) -> tuple[Callable[[], object], list[torch.Tensor]]:
+    """The call to time, and the tensors that it must read and write."""
+    run = subject.contract.invoke(functools.partial(functools.partial, function), case.args)
+    inputs = [arg for arg in case.args if torch.is_tensor(arg)]
+    overwritten = [case.args[i] for i in subject.contract.overwritten if case.args[i] is not None]
+    return run, [*inputs, *overwritten, *as_tuple(run())]
+
+
+def _backward(
+    subject: Subject, case: Case, function: Callable[..., Any]
+) -> tuple[Callable[[], object], list[torch.Tensor]]:
+    args = with_gradients(case.args, case.differentiable)
+    inputs, saved = [args[index] for index in case.differentiable], []
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor.detach())
+        return saved[-1]
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        subject.positional(function)(*args)
+    outputs = subject.differentiable(subject.positional(function)(*args))
+    upstream = [upstream_gradient(output, output.dtype) for output in outputs]
+    run = functools.partial(torch.autograd.grad, outputs, inputs, upstream, retain_graph=True)
+    return run, [*upstream, *saved, *run()]

@@ -1,0 +1,76 @@
+"""An operator under test, and ways to call it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opforge.build.project import Project
+from opforge.contract import Contract
+from opforge.frameworks.package import present
+from opforge.frameworks.torch.devices import place_of
+from opforge.frameworks.torch.runners import as_tuple
+from opforge.runtime import registry, scope
+from opforge.runtime.implementations import Implementation
+from opforge.runtime.plugins import load_plugins
+from opforge.runtime.policy import Policy
+
+Outputs = Callable[..., tuple[torch.Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Subject:
+    operator: registry.Operator
+    module: ModuleType
+    device: torch.device
+
+    @property
+    def contract(self) -> Contract:
+        return self.operator.folder.contract
+
+    def implementations(self) -> list[Implementation]:
+        """Those that are meant for the device."""
+        device = place_of(self.device).device
+        return [each for each in self.operator.implementations() if not each.why_not_on(device)]
+
+    def positional(self, function: Callable[..., Any]) -> Outputs:
+        """A function with the operator's parameters, taking them in order and giving a tuple."""
+        contract = self.contract
+        return lambda *args: as_tuple(contract.invoke(function, args))
+
+    def differentiable(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [each for each in outputs[: len(self.contract.returned)] if each.requires_grad]
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The operator as users call it."""
+        function: Callable[..., Any] = getattr(self.module, self.operator.name)
+        return function
+
+
+def subjects(project: Project, names: Sequence[str], device: torch.device) -> list[Subject]:
+    chosen = project.select(names)
+    operators = registry.enrol(project)
+    load_plugins()
+    module = present(project, operators)
+    return [Subject(operators[folder.name], module, device) for folder in chosen]
+
+
+def preferring(implementation: Implementation) -> contextlib.AbstractContextManager[None]:
+    """Put one implementation first, in the backward pass too, whatever the environment says."""
+    policy = Policy(prefer=(implementation.id,))
+    return scope.entered(scope.Scope(policy.key, scope.current.get().traces, policy))
+
+
+def with_gradients(args: Sequence[Any], indices: Sequence[int]) -> list[Any]:
+    return [arg.detach().requires_grad_() if i in indices else arg for i, arg in enumerate(args)]
+
+
+def upstream_gradient(output: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The same values for an output whatever its precision, and exact in `dtype`."""
+    generator = torch.Generator(output.device).manual_seed(output.numel())
+    values = torch.randn(output.shape, generator=generator, device=output.device)
+    return values.to(dtype).to(output.dtype)

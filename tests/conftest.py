@@ -1,0 +1,43 @@
+import os
+
+import pytest
+
+from support import REPOSITORY
+
+# Tests never see the developer's settings. They share one cache, so the library builds once.
+for name in [name for name in os.environ if name.startswith("OPFORGE_")]:
+    del os.environ[name]
+os.environ["OPFORGE_CACHE_DIR"] = str(REPOSITORY / "build/test-cache")
+os.environ["CCACHE_DIR"] = str(REPOSITORY / "build/test-ccache")
+# Test processes run side by side, and OpenMP threads that spin would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty build cache."""
+    path = tmp_path / "cache"
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(path))
+    return path
+
+
+@pytest.fixture
+def scaffold(tmp_path, cache):
+    """What `opforge new myops` makes, with an empty build cache."""
+    from opforge.cli.scaffold import create_project
+
+    create_project(tmp_path / "myops")
+    return tmp_path / "myops"
