@@ -1,5 +1,6 @@
 """Finds a project and the operator folders in it."""
 
+import importlib.util
 import os
 import re
 import unicodedata
@@ -9,8 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
+from opforge.build.manifest import FOLDER, Manifest, Unreadable, read_manifest
 from opforge.build.modules import Modules
-from opforge.build.settings import BuildOptions, Settings, parse_build, parse_settings, read_toml
+from opforge.build.settings import (
+    SECTIONS,
+    BuildOptions,
+    Settings,
+    parse_build,
+    parse_settings,
+    read_toml,
+)
 from opforge.contract import Contract
 from opforge.errors import Error, suggestion
 from opforge.platforms import Platform
@@ -21,13 +30,22 @@ LIBRARY_ROOT = Path(__file__).resolve().parents[1] / "ops"
 class Project:
     """A package of operator folders, as it was when it was opened."""
 
-    def __init__(self, package: str, root: Path, settings: Settings, home: Path | None) -> None:
+    def __init__(
+        self,
+        package: str,
+        root: Path,
+        settings: Settings,
+        home: Path | None,
+        manifest: Manifest | Unreadable | None = None,
+    ) -> None:
         self.package = package
         self.root = root
         """The package's folder."""
         self.home = home
         """The folder of pyproject.toml. An installed package has none."""
         self.settings = settings
+        self.manifest = manifest
+        """What its wheel holds ready built, if it came from one."""
         self.modules = Modules(root)
         self.operators: dict[str, OperatorFolder] = {}
         for path in _scan(root):
@@ -38,6 +56,12 @@ class Project:
                     fix="rename one of the folders and its function",
                 )
             self.operators[path.name] = OperatorFolder(self, path)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether kernels may be built from its sources. A wheel leaves its build settings behind,
+        and only the built-in library has none to lose."""
+        return self.manifest is None or self.root == LIBRARY_ROOT
 
     def operator(self, name: str) -> "OperatorFolder":
         """The operator of this name, bare or as package::name."""
@@ -102,7 +126,7 @@ def _scan(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         names = sorted(entry.name for entry in entries if entry.is_dir())
     for name in names:
-        if name.startswith(".") or name == "__pycache__":
+        if name.startswith(".") or name in ("__pycache__", FOLDER):
             continue
         if (folder / name / "op.py").is_file():
             yield folder / name
@@ -116,16 +140,21 @@ def package_name(text: str) -> str:
 
 
 def open_library() -> Project:
-    return Project("opforge", LIBRARY_ROOT, Settings(), None)
+    return Project("opforge", LIBRARY_ROOT, Settings(), None, read_manifest(LIBRARY_ROOT))
 
 
 def open_project(path: str | os.PathLike[str] | None = None) -> Project:
-    """The project at or above a path. Without one: above the working folder, else the library."""
+    """The project at or above a path, else the installed package of that name.
+
+    Without a path: the project above the working folder, else the library.
+    """
     start = Path(path or ".").expanduser().resolve()
     if not start.exists():
+        if project := _importable(os.fspath(path or "")):
+            return project
         raise Error(f"there is no project at {start}", fix="check the path, or run opforge new")
-    if start == LIBRARY_ROOT:
-        return open_library()
+    if start == LIBRARY_ROOT or (start / FOLDER).is_dir():
+        return open_package(start.name, start)
     if project := _nearest(start):
         return project
     if path is None:
@@ -142,10 +171,30 @@ def open_package(package: str, root: Path) -> Project:
     root = root.resolve()
     if root == LIBRARY_ROOT:
         return open_library()
+    manifest = read_manifest(root)
     for home in root.parents[:2]:
-        if (project := _open_at(home)) and project.root == root:
+        try:
+            if (project := _open_at(home)) and project.root == root:
+                return project
+        except Error:
+            if manifest is None:  # Otherwise it was only installed near someone's pyproject.toml.
+                raise
+    kept = manifest.settings if isinstance(manifest, Manifest) else {}
+    settings = Settings(sections={name: kept.get(name, {}) for name in SECTIONS})
+    return Project(package, root, settings, None, manifest)
+
+
+def _importable(name: str) -> Project | None:
+    """The project that `import name` would give, found without running it."""
+    try:
+        spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    except ValueError:  # A module that was made by hand.
+        return None
+    for folder in (spec.submodule_search_locations if spec else None) or ():
+        project = open_package(name, Path(folder))
+        if project.manifest or project.home:
             return project
-    return Project(package, root, Settings(), None)
+    return None
 
 
 def _nearest(start: Path) -> Project | None:

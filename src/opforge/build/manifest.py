@@ -1,0 +1,143 @@
+"""The list of what a wheel holds ready built. docs/wheels.md describes the format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from opforge.build import inputs
+
+FORMAT = 1
+"""Goes up only when an older reader would go wrong. Readers pass over keys that are new to them."""
+FOLDER = "_opforge"
+"""Inside the package. Everything in it is made by the build."""
+MANIFEST = f"{FOLDER}/manifest.json"
+MAX_BYTES = 16 << 20
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Library:
+    operator: str
+    platform: str
+    archs: tuple[str, ...]
+    abi_version: int
+    path: str
+    """From the package's folder, as is every path here."""
+    digest: str
+    links: tuple[str, ...] = ()
+    """The names of the shared libraries that the machine must supply, beyond the C++ runtime."""
+    needs: tuple[str, ...] = ()
+    """The recipes that supplied some of them for the build."""
+    bundled: Mapping[str, str] = field(default_factory=dict)
+    """The path and digest of each of the project's own shared libraries that it loads."""
+
+
+@dataclass(frozen=True)
+class Skip:
+    operator: str
+    platform: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    opforge: str
+    """The version that built the wheel."""
+    libraries: tuple[Library, ...] = ()
+    skipped: tuple[Skip, ...] = ()
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The tables of [tool.opforge] that still matter once the project is installed."""
+
+    def entry(self, operator: str, platform: str) -> Library | Skip | None:
+        entries: tuple[Library | Skip, ...] = (*self.libraries, *self.skipped)
+        return next((e for e in entries if (e.operator, e.platform) == (operator, platform)), None)
+
+    def text(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2, default=str) + "\n"
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands in for a manifest, so that the package still imports and its Python still runs."""
+
+    reason: str
+    newer: bool = False
+
+
+def digest(path: Path) -> str:
+    return f"sha256:{inputs.digest(path)}"
+
+
+def read_manifest(root: Path) -> Manifest | Unreadable | None:
+    """The manifest of the package in this folder, or None if it did not come from a wheel."""
+    if not (root / FOLDER).is_dir():
+        return None
+    try:
+        with (root / MANIFEST).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            return Unreadable("it is larger than the limit of 16 MiB")
+        document = json.loads(data)
+        if (version := _typed(document["format"], int)) > FORMAT:
+            return Unreadable(
+                f"its manifest has format {version}, and this opforge reads up to {FORMAT}",
+                newer=True,
+            )
+        return _parse(document)
+    except OSError as error:
+        return Unreadable(error.strerror or str(error))
+    except KeyError as error:
+        return Unreadable(f"it lacks the key {error}")
+    except (ValueError, TypeError, RecursionError) as error:
+        return Unreadable(str(error))
+
+
+def _parse(document: Any) -> Manifest:
+    return Manifest(
+        opforge=_typed(document["opforge"], str),
+        libraries=tuple(map(_library, _typed(document["libraries"], list))),
+        skipped=tuple(
+            Skip(*(_typed(entry[key], str) for key in ("operator", "platform", "reason")))
+            for entry in _typed(document["skipped"], list)
+        ),
+        settings={
+            name: _typed(table, dict) for name, table in _typed(document["settings"], dict).items()
+        },
+    )
+
+
+def _library(entry: Any) -> Library:
+    return Library(
+        operator=_typed(entry["operator"], str),
+        platform=_typed(entry["platform"], str),
+        archs=_strings(entry["archs"]),
+        abi_version=_typed(entry["abi_version"], int),
+        path=_inside(entry["path"]),
+        digest=_typed(entry["digest"], str),
+        links=_strings(entry["links"]),
+        needs=_strings(entry["needs"]),
+        bundled={
+            _inside(path): _typed(text, str)
+            for path, text in _typed(entry["bundled"], dict).items()
+        },
+    )
+
+
+def _typed(value: Any, kind: type[_T]) -> _T:
+    if not isinstance(value, kind):
+        raise ValueError(f"{value!r:.60} is not of type {kind.__name__}")
+    return value
+
+
+def _strings(value: Any) -> tuple[str, ...]:
+    return tuple(_typed(item, str) for item in _typed(value, list))
+
+
+def _inside(value: Any) -> str:
+    text = _typed(value, str)
+    if text.startswith("/") or ".." in PurePosixPath(text).parts or "\0" in text:
+        raise ValueError(f"{text!r} is not a path inside the package")
+    return text

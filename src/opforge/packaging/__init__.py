@@ -1,0 +1,1 @@
+"""Builds a project's sdist and its one wheel. Needs no framework."""

@@ -1,0 +1,145 @@
+"""Builds what a wheel holds besides the package's own files."""
+
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import opforge
+from opforge import platforms
+from opforge.build.builder import Builder, Outcome
+from opforge.build.manifest import FOLDER, MANIFEST, Library, Manifest, Skip, digest
+from opforge.build.project import Project
+from opforge.errors import BuildError, Error
+from opforge.packaging.tags import read_linkage
+from opforge.packaging.targets import Targets
+from opforge.runtime.kernel import ABI_VERSION
+
+_ABSOLUTE_PATH = re.compile(r"(?<![\w./:])/[^\s,;'\")]+")
+
+
+def stage(project: Project, targets: Targets, staging: Path) -> list[Path]:
+    """Fill an empty folder with libraries, plugins and the manifest, laid out as in the package.
+
+    Libraries come only from the builder, which checks them against their sources' contents.
+    """
+    outcomes = _build(project, targets)
+    manifest = Manifest(
+        opforge=opforge.__version__,
+        libraries=tuple(_pack(project, each, staging) for each in outcomes if each.path),
+        skipped=tuple(_skips(project, outcomes)),
+        settings={name: table for name, table in project.settings.sections.items() if table},
+    )
+    if project.settings.sections.get("plugins"):
+        from opforge.build.plugins import pack_plugins
+
+        for path, built in pack_plugins(project).items():
+            _copy(built, staging / path)
+    (staging / FOLDER).mkdir(parents=True, exist_ok=True)
+    (staging / MANIFEST).write_text(manifest.text())
+    return sorted(path for path in staging.rglob("*") if path.is_file())
+
+
+def say(line: str) -> None:
+    print(f"opforge: {line}", file=sys.stderr, flush=True)
+
+
+def _build(project: Project, targets: Targets) -> list[Outcome]:
+    for folder in project.operators.values():
+        folder.contract  # noqa: B018 (a broken op.py stops the build even if it has no kernel)
+    required = [*targets.platforms, *project.settings.require]
+    names = required if targets.platforms else []
+    outcomes = Builder().build_project(project, names, targets.archs, on_finish=_report)
+    for name, reason in dict.fromkeys(
+        (each.platform, each.reason) for each in outcomes if each.status == "skipped"
+    ):
+        say(f"skipped {name}: {reason}")
+    if failed := [each for each in outcomes if each.status == "failed"]:
+        which = ", ".join(dict.fromkeys(each.platform for each in failed))
+        reasons = dict.fromkeys(str(each.reason) for each in failed)
+        raise BuildError("\n".join([f"no wheel was made, because {which} failed", *reasons]))
+    for name in required:
+        if not any(each.platform == name for each in outcomes):
+            raise Error(
+                f"{name} is required, and {project.package} has no kernel for it",
+                needs=f"{' or '.join(platforms.get(name).sources)} in an operator's folder",
+                fix="add one, or take the platform out of -C platforms and [tool.opforge] require",
+            )
+    return outcomes
+
+
+def _report(outcome: Outcome) -> None:
+    if outcome.path:
+        archs = f" ({', '.join(outcome.archs)})" if outcome.archs else ""
+        say(f"{outcome.status} {outcome.name} for {outcome.platform}{archs}")
+
+
+def _skips(project: Project, outcomes: Sequence[Outcome]) -> Iterator[Skip]:
+    """Each kernel that has a source and no library. This machine's paths stay out of the wheel."""
+    tried = {(each.name, each.platform): each for each in outcomes}
+    for folder in project.operators.values():
+        for platform in filter(folder.source, platforms.known().values()):
+            outcome = tried.get((folder.name, platform.name))
+            if outcome is None or outcome.path is None:
+                reason = str(outcome.reason) if outcome else "it was not among the chosen platforms"
+                yield Skip(folder.name, platform.name, _ABSOLUTE_PATH.sub("...", reason))
+
+
+def _pack(project: Project, outcome: Outcome, staging: Path) -> Library:
+    assert outcome.path is not None
+    options = project.operators[outcome.name].options(platforms.get(outcome.platform))
+    folder = f"{FOLDER}/{outcome.platform}"
+    path = f"{folder}/{outcome.name}.so"
+    _copy(outcome.path, staging / path)
+
+    # The library's run path names links beside it in the cache. In a wheel they become folders.
+    own_folders = [
+        link
+        for link in sorted(outcome.path.parent.iterdir())
+        if link.is_symlink()
+        and link.resolve() in options.library_dirs
+        and _belongs_to(project, link.resolve())
+    ]
+    links: list[str] = []
+    bundled: dict[str, str] = {}
+    pending = [outcome.path]
+    while pending:
+        linkage = read_linkage(pending.pop())
+        for name in linkage.links if linkage else ():
+            if "/" in name:
+                raise Error(
+                    f"{outcome.name} for {outcome.platform} links {name} by its path on this machine",
+                    fix="name it with libraries and library-dirs in the build settings",
+                )
+            own = next((link / name for link in own_folders if (link / name).is_file()), None)
+            if own is None:
+                links.append(name)
+            elif (place := f"{folder}/{own.parent.name}/{name}") not in bundled:
+                _copy(own, staging / place)
+                bundled[place] = digest(own)
+                pending.append(own)
+    return Library(
+        operator=outcome.name,
+        platform=outcome.platform,
+        archs=outcome.archs,
+        abi_version=ABI_VERSION,
+        path=path,
+        digest=digest(staging / path),
+        links=tuple(dict.fromkeys(links)),
+        needs=options.needs,
+        bundled=bundled,
+    )
+
+
+def _belongs_to(project: Project, folder: Path) -> bool:
+    """What a virtual environment holds is another's, even when it lies inside the project."""
+    inside = folder.is_relative_to(project.home or project.root)
+    return inside and "site-packages" not in folder.relative_to(project.home or project.root).parts
+
+
+def _copy(source: Path, target: Path) -> None:
+    if target.exists() and digest(target) != digest(source):
+        raise Error(f"two different libraries are both named {target.name}", fix="rename one")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)

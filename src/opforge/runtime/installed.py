@@ -1,0 +1,132 @@
+"""Finds and checks a kernel library that came ready built in a wheel. Runs no program."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from opforge.build.manifest import MANIFEST, Library, Skip, Unreadable, digest
+from opforge.build.project import OperatorFolder, Project
+from opforge.errors import BuildError, Error, Unavailable
+from opforge.platforms import Platform
+from opforge.runtime.kernel import ABI_VERSION
+
+
+def installed_library(folder: OperatorFolder, platform: Platform, arch: str | None) -> Path:
+    """The wheel's library for a device, loaded along with what it links.
+
+    Raises Unavailable if the wheel has none that can run here, and BuildError if it is damaged.
+    """
+    project = folder.project
+    library = _listed(folder, platform)
+    if arch and library.archs and not platform.runs_on(library.archs, arch):
+        raise Unavailable(
+            f"the wheel of {project.package} has code for {', '.join(library.archs)}, and the "
+            f"device is {arch}; build it again with -C archs={','.join([*library.archs, arch])}"
+        )
+    # Before loading: the loader crashes on a file that was cut short.
+    for path, expected in {library.path: library.digest, **library.bundled}.items():
+        _check_digest(project, project.root / path, expected)
+    for name in library.links:
+        _supply(name, library, project, platform)
+    try:
+        for path in reversed([library.path, *library.bundled]):
+            _load(project.root / path)
+    except OSError as error:
+        raise Unavailable(
+            f"the {platform.name} library in the wheel of {project.package} does not load here: "
+            f"{error}; supply that through LD_LIBRARY_PATH, or build the wheel on a system like this"
+        ) from None
+    return project.root / library.path
+
+
+def _listed(folder: OperatorFolder, platform: Platform) -> Library:
+    project = folder.project
+    manifest, wheel = project.manifest, f"the wheel of {project.package}"
+    if isinstance(manifest, Unreadable):
+        if manifest.newer:
+            raise Unavailable(f"{wheel} is too new: {manifest.reason}; upgrade opforge")
+        raise _damaged(project, project.root / MANIFEST, manifest.reason)
+    assert manifest is not None
+    entry = manifest.entry(folder.name, platform.name)
+    if entry is None or isinstance(entry, Skip):
+        reason = f" ({entry.reason})" if entry else ""
+        raise Unavailable(
+            f"{wheel} was built without {platform.name}{reason}; "
+            f"build it again with -C platforms={platform.name}"
+        )
+    if entry.abi_version != ABI_VERSION:
+        raise Unavailable(
+            f"{wheel} has kernel ABI version {entry.abi_version}, and this opforge has "
+            f"{ABI_VERSION}; install opforge {manifest.opforge}, or build the wheel again"
+        )
+    return entry
+
+
+def _check_digest(project: Project, path: Path, expected: str) -> None:
+    try:
+        found = digest(path)
+    except OSError as error:
+        raise _damaged(project, path, error.strerror or str(error)) from None
+    if found != expected:
+        raise _damaged(project, path, "its digest is not the one in the wheel's manifest")
+
+
+def _damaged(project: Project, path: Path, reason: str) -> BuildError:
+    return BuildError(
+        f"the installed copy of {project.package} is damaged",
+        found=f"{path}: {reason}",
+        fix="pip install --force-reinstall --no-deps WHEEL, with the wheel as it was built",
+    )
+
+
+def _supply(name: str, library: Library, project: Project, platform: Platform) -> None:
+    """Load a shared library, so that the kernel's request for that name finds it in memory."""
+    problem = ""
+    for candidate in _candidates(name, library, project, platform):
+        try:
+            _load(candidate)
+            return
+        except OSError as error:
+            problem = str(error)
+    if problem.startswith(f"{name}: cannot open"):
+        problem = "is not installed"
+    else:
+        problem = f"does not load ({problem})"
+    recipes = "".join(f"run `opforge deps install {recipe}`, or " for recipe in library.needs)
+    raise Unavailable(
+        f"{library.operator} for {platform.name} needs {name}, which {problem}; "
+        f"{recipes}install the runtime that holds it and add its folder to LD_LIBRARY_PATH"
+    )
+
+
+def _candidates(
+    name: str, library: Library, project: Project, platform: Platform
+) -> Iterator[str | Path]:
+    """The loader's own choice comes first, since it prefers a copy that the framework loaded."""
+    yield name
+    for folder in _folders(library, project, platform):
+        if (folder / name).is_file():
+            yield folder / name
+
+
+def _folders(library: Library, project: Project, platform: Platform) -> Iterator[Path]:
+    from opforge import deps
+
+    for recipe in library.needs:
+        with contextlib.suppress(Error):
+            yield deps.locate(recipe, project.settings.sections.get("deps", {})).library.parent
+    with contextlib.suppress(Error):
+        if home := platform.toolchain().home:
+            yield from (home / "lib64", home / "lib")
+    # Frameworks and vendors ship their runtimes as Python packages too.
+    for site in sys.path:
+        if site.endswith(("site-packages", "dist-packages")):
+            for pattern in ("*/lib", "*/*/lib"):
+                yield from sorted(Path(site).glob(pattern))
+
+
+def _load(library: str | Path) -> None:
+    ctypes.CDLL(str(library), os.RTLD_NOW | os.RTLD_LOCAL)
