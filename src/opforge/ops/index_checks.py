@@ -1,0 +1,23 @@
+"""Index checks for PyTorch code. Only the CPU makes them: elsewhere they would wait for the device."""
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from opforge import Error
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling() and not is_fake(tensor)
+
+
+def in_range(name: str, indices: torch.Tensor, count: int) -> torch.Tensor:
+    """Which indices are in [0, count). On the CPU, one that is not raises."""
+    inside = (indices >= 0) & (indices < count)
+    if is_readable(indices) and not inside.all():
+        where = (~inside).nonzero()[0].tolist()
+        raise Error(
+            f"{name} is out of range",
+            needs=f"values from 0 to {count - 1}",
+            found=f"{indices[tuple(where)].item()} at {where}",
+        )
+    return inside
