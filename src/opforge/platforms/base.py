@@ -1,10 +1,13 @@
-"""What the builder and the runtime need to know about an accelerator."""
+"""What the builder, the runtime and the commands need to know about an accelerator."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from opforge.platforms.tools import QUICK_S, ToolFailure
 
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden")
 LINK_FLAGS = ("-shared", "-Wl,--no-undefined", "-Wl,--as-needed", "-Wl,--exclude-libs,ALL")
@@ -33,11 +36,49 @@ class TorchDevice:
     """A quicker torch.empty_strided(shape, strides, dtype) for the current device."""
 
 
+class Device(NamedTuple):
+    name: str
+    arch: str | None = None
+    driver: str | None = None
+
+
+class Environment(NamedTuple):
+    """What a shell needs in order to use an SDK."""
+
+    variables: Mapping[str, str] = {}
+    """Each yields to a value that is already set."""
+    paths: Mapping[str, Sequence[Path]] = {}
+    """Folders for the front of each search path. Those that do not exist are left out."""
+
+
+class Survey(NamedTuple):
+    """What doctor found of one platform."""
+
+    home: Path | None = None
+    version: str | None = None
+    toolchain: Toolchain | None = None
+    devices: Sequence[Device] = ()
+    torch: Any = None
+    """PyTorch's `__version__` and `version`, read from its files, if it drives this platform."""
+
+
+class Finding(NamedTuple):
+    severity: Literal["error", "warning", "note"]
+    """An error means that the platform's kernels cannot be built or run here."""
+    kind: str
+    summary: str
+    fix: str
+
+
 class Platform(ABC):
+    """Only the abstract methods are needed to build and call kernels."""
+
     name: str
     sources: tuple[str, ...]
     """The file names that hold this platform's kernel; the first one present is built."""
     torch_device: str
+    torch_package: str | None = None
+    """The package that adds that device, where PyTorch itself lacks it."""
     dlpack_device: int
     job_memory_bytes: int = 1 << 30
     """What one compiler process may need."""
@@ -74,9 +115,46 @@ class Platform(ABC):
         """Whether a library built for these architectures has code for a device."""
         return device_arch in built
 
-    def drives(self, torch: Any) -> bool:
-        """Whether this build of PyTorch means this platform by `torch_device`."""
+    def recognises(self, torch: Any) -> bool:
+        """Whether this build of PyTorch bears the platform's marks. Reads only versions."""
         return True
+
+    def drives(self, torch: Any) -> bool:
+        """Whether this build of PyTorch means this platform, and no other, by `torch_device`.
+
+        An imitation bears its original's marks too, and is listed after it. So the last one wins.
+        """
+        from opforge.platforms import known
+
+        rivals = [each for each in known().values() if each.torch_device == self.torch_device]
+        later = rivals[rivals.index(self) + 1 :] if self in rivals else []
+        return self.recognises(torch) and not any(each.recognises(torch) for each in later)
 
     @abstractmethod
     def open_torch_device(self, torch: Any, index: int) -> TorchDevice: ...
+
+    def home(self, environ: Mapping[str, str] = os.environ) -> Path | None:
+        """The SDK's folder, which may hold no compiler. Raises Unavailable for a wrong setting."""
+        return None
+
+    def version(self, home: Path | None) -> str | None:
+        return None
+
+    def devices(self, timeout_s: float = QUICK_S) -> Sequence[Device]:
+        """Raises ToolFailure if the vendor's tool hangs or fails."""
+        return ()
+
+    def device_archs(self) -> tuple[str, ...]:
+        """The architectures of the devices here. Empty if there are none, or none can be told."""
+        try:
+            devices = self.devices(2 * QUICK_S)
+        except ToolFailure:
+            return ()
+        return tuple(sorted({device.arch for device in devices if device.arch}))
+
+    def environment(self, environ: Mapping[str, str]) -> Environment:
+        return Environment()
+
+    def findings(self, survey: Survey) -> Iterable[Finding]:
+        """The conflicts that only this platform knows of."""
+        return ()

@@ -1,10 +1,24 @@
 """The host processor. Kernels choose their vector instructions at run time."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from opforge.platforms.base import COMPILE_FLAGS, Platform, Toolchain, TorchDevice
-from opforge.platforms.tools import host_compiler
+from opforge.errors import Unavailable
+from opforge.platforms import system
+from opforge.platforms.base import (
+    COMPILE_FLAGS,
+    Device,
+    Finding,
+    Platform,
+    Survey,
+    Toolchain,
+    TorchDevice,
+)
+from opforge.platforms.tools import QUICK_S, host_compiler, host_release, release
+
+_FIRST_WITH_CXX17 = {"gcc": 7, "clang": 5}
 
 
 class Cpu(Platform):
@@ -25,3 +39,26 @@ class Cpu(Platform):
         return TorchDevice(
             empty_strided=getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
         )
+
+    def version(self, home: Path | None) -> str | None:
+        try:
+            found = host_release(host_compiler())
+        except Unavailable:
+            return None
+        return found[1] if found else None
+
+    def devices(self, timeout_s: float = QUICK_S) -> Sequence[Device]:
+        model = system.search(system.path("/proc/cpuinfo"), r"^model name\s*: (.+)")
+        machine = os.uname().machine
+        return [Device(f"{model}, {machine}" if model else machine)]
+
+    def findings(self, survey: Survey) -> Iterator[Finding]:
+        if survey.toolchain and (found := host_release(survey.toolchain.compiler)):
+            family, version = found
+            if release(version)[0] < (first := _FIRST_WITH_CXX17[family]):
+                yield Finding(
+                    "error",
+                    "host-compiler-too-old",
+                    f"{family} {version} cannot compile C++17",
+                    f"install {family} {first} or newer, and name it in CXX",
+                )

@@ -1,29 +1,75 @@
 """NVIDIA GPUs."""
 
+import contextlib
 import os
 import re
-import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opforge.errors import Unavailable
-from opforge.platforms.base import Platform, Toolchain, TorchDevice
-from opforge.platforms.tools import ask, host_compiler
+from opforge.platforms import imitators, system
+from opforge.platforms.base import Device, Finding, Survey, Toolchain, TorchDevice
+from opforge.platforms.sdk import SdkPlatform, open_cuda_like
+from opforge.platforms.tools import QUICK_S, ToolFailure, banner, host_release, release
 
-_ARCH = re.compile(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)")
+_ARCH = r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)"
+_CSV = "--format=csv,noheader"
+_INCLUDE = ("include", f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux/include")
+
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+"""Any driver from this one on runs every toolkit of the major release."""
+_FIRST_TOOLKIT = {86: (11, 1), 89: (11, 8), 90: (11, 8), 100: (12, 8), 103: (12, 9), 120: (12, 8)}
+_LAST_GCC = {(11, 0): 9, (11, 3): 10, (11, 8): 11, (12, 3): 12, (12, 6): 13, (12, 9): 14}
+"""Up to each toolkit. Used only where the toolkit's own check cannot be read."""
 
 
-class Cuda(Platform):
+class Cuda(SdkPlatform):
     name = "cuda"
     sources = ("cuda.cu", "gpu.cu")
     torch_device = "cuda"
     dlpack_device = 2
     compiler_variables = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+    sdk = "CUDA toolkit"
+    home_variables = ("CUDA_HOME", "CUDA_PATH")
+    usual_homes = ("/usr/local/cuda", "/opt/cuda")
+    compilers = ("bin/nvcc",)
+    library_folders = ("lib64", "lib")
+    # The static runtime needs only the driver, whichever CUDA the framework brings.
+    libraries = ("cudart_static", "dl", "rt", "pthread")
+    usual_archs = ("sm_80", "sm_90")
+    nodes = r"nvidia\d+"
+    device_tool = ("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", _CSV)
+    device_tool_folders = ("/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
 
-    def toolchain(self) -> Toolchain:
-        home = _home()
-        return Toolchain((str(home / "bin/nvcc"),), host_compiler(), home)
+    def likely_homes(self, environ: Mapping[str, str]) -> Iterator[Path]:
+        yield from filter(self.is_sdk, super().likely_homes(environ))
+        yield from filter(
+            self.is_sdk, (Path(entry, "nvidia/cu13").absolute() for entry in sys.path)
+        )
+
+    def is_sdk(self, folder: Path) -> bool:
+        headers = (f"{include}/cuda_runtime.h" for include in _INCLUDE)
+        return super().is_sdk(folder) and system.holds(folder, *headers)
+
+    def imitator_at(self, home: Path) -> str | None:
+        if system.holds(home, "nvvm/bin/cicc") and system.holds(home, "bin/nvcc.profile"):
+            return None
+        if owner := imitators.owner_of(home):
+            return owner
+        with contextlib.suppress(ToolFailure):  # A broken nvcc is reported as that.
+            said = banner([str(home / "bin/nvcc")]).lower()
+            if "clang" in said or (said.strip() and not re.search("nvidia|cuda comp", said)):
+                return "another vendor's imitation of CUDA"
+        return None
+
+    def version(self, home: Path | None) -> str | None:
+        if home is None or not system.holds(home, "bin/nvcc"):
+            return None
+        said = banner([str(home / "bin/nvcc")])
+        match = re.search(r"\bV(\d+\.\d+\.\d+)", said) or re.search(r"release (\d+\.\d+)", said)
+        return match[1] if match else None
 
     def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
         numbers = sorted((arch.removeprefix("sm_") for arch in archs), key=_capability)
@@ -34,24 +80,15 @@ class Cuda(Platform):
         return [
             *toolchain.compiler,
             *("-ccbin", host, "-std=c++17", "-O3", "--expt-relaxed-constexpr"),
+            # Otherwise symbols hold nvcc's process id and a hash of the scratch folder's path.
+            "--objdir-as-tempdir",
+            *(f"-X{tool}=--orig_src_path_name=kernel" for tool in ("cudafe", "cicc")),
             *(f"-Xcompiler={flag}" for flag in ("-fPIC", "-fvisibility=hidden", *host_flags)),
             *targets,
         ]
 
-    def runtime_libraries(self, toolchain: Toolchain) -> list[str]:
-        # The static runtime needs only the driver, whichever CUDA the framework brings.
-        assert toolchain.home is not None
-        folders = [toolchain.home / name for name in ("lib64", "lib")]
-        search = [f"-L{folder}" for folder in folders if folder.is_dir()]
-        return [*search, "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
-
-    def default_archs(self, toolchain: Toolchain) -> tuple[str, ...]:
-        report = ask(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]) or ""
-        found = {arch for line in report.split() if (arch := self.parse_arch(line))}
-        return tuple(sorted(found)) or ("sm_80", "sm_90")
-
     def parse_arch(self, text: str) -> str | None:
-        match = _ARCH.fullmatch(text.strip().lower())
+        match = re.fullmatch(_ARCH, text.strip().lower())
         return f"sm_{''.join(match.groups())}" if match else None
 
     def runs_on(self, built: Sequence[str], device_arch: str) -> bool:
@@ -65,33 +102,121 @@ class Cuda(Platform):
         newest = max(built, key=_capability)
         return newest[-1].isdigit() and _capability(newest) < device
 
-    def drives(self, torch: Any) -> bool:
-        return torch.version.cuda is not None
+    def devices(self, timeout_s: float = QUICK_S) -> Sequence[Device]:
+        try:
+            return super().devices(timeout_s)
+        except ToolFailure as failure:
+            if "compute_cap" not in str(failure):  # Older drivers do not know that field.
+                raise
+        query = ["--query-gpu=name,driver_version", _CSV]
+        return self.read_devices(self.ask_device_tool(query, timeout_s))
+
+    def read_devices(self, report: str) -> list[Device]:
+        devices = []
+        for line in report.splitlines():
+            name, *others = fields = [field.strip() for field in line.split(",")]
+            arch = next(filter(None, map(self.parse_arch, fields)), None)
+            driver = next((f for f in others if re.fullmatch(r"\d{3,}(\.\d+)+", f)), None)
+            if arch or driver:
+                devices.append(Device(name, arch, driver))
+        return devices
+
+    def recognises(self, torch: Any) -> bool:
+        return torch.version.cuda is not None and not imitators.behind(torch, "nvidiactl")
 
     def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
         major, minor = torch.cuda.get_device_capability(index)
-        return TorchDevice(
-            arch=f"sm_{major}{minor}",
-            stream=torch._C._cuda_getCurrentRawStream,
-            capturing=torch._C._cuda_isCurrentStreamCapturing,
-            current_index=torch._C._cuda_getDevice if torch.cuda.device_count() > 1 else None,
-            empty_strided=getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None),
-        )
+        return open_cuda_like(torch, f"sm_{major}{minor}")
+
+    def findings(self, survey: Survey) -> Iterator[Finding]:
+        yield from super().findings(survey)
+        theirs = survey.torch.version.cuda if survey.torch else None
+        if survey.version and survey.toolchain:
+            yield from _against_torch(survey.version, theirs)
+            yield from _against_host_compiler(survey.version, survey.toolchain)
+            yield from _against_devices(survey.version, survey.devices)
+        if driver := next((device.driver for device in survey.devices if device.driver), None):
+            yield from self._against_driver(driver, survey.version, theirs)
+
+    def _against_driver(
+        self, driver: str, ours: str | None, theirs: str | None
+    ) -> Iterator[Finding]:
+        for version, user in ((ours, "nvcc"), (theirs, "PyTorch's CUDA")):
+            major = release(version)[0] if release(version) else 0
+            first = _FIRST_DRIVER.get(major, 0)
+            if release(driver)[0] < first and self._driver_runs() < major:
+                yield Finding(
+                    "error" if user == "nvcc" else "warning",
+                    "driver-too-old",
+                    f"the driver, {driver}, is too old for {user} {version}",
+                    f"install driver {first} or newer, or use a CUDA older than {major}",
+                )
+
+    def _driver_runs(self) -> int:
+        """The newest major release, which a forward-compatibility package raises."""
+        with contextlib.suppress(ToolFailure):
+            if match := re.search(r"CUDA Version: *(\d+)", self.ask_device_tool(())):
+                return int(match[1])
+        return 0
 
 
 def _capability(arch: str) -> int:
     return int(re.sub(r"\D", "", arch))
 
 
-def _home() -> Path:
-    for variable in ("CUDA_HOME", "CUDA_PATH"):
-        if setting := os.environ.get(variable):
-            if not Path(setting, "bin/nvcc").is_file():
-                raise Unavailable(f"{variable} is {setting}, which has no bin/nvcc")
-            return Path(setting).absolute()
-    on_path = shutil.which("nvcc")
-    homes = [Path(on_path).resolve().parents[1]] if on_path else []
-    for home in (*homes, Path("/usr/local/cuda")):
-        if (home / "bin/nvcc").is_file() and (home / "include/cuda_runtime.h").is_file():
-            return home
-    raise Unavailable("no nvcc was found; install the CUDA toolkit or set CUDA_HOME")
+def _against_torch(ours: str, theirs: str | None) -> Iterator[Finding]:
+    if theirs and release(ours)[:2] != release(theirs)[:2]:
+        summary = f"nvcc is {ours}, and PyTorch was built with CUDA {theirs}"
+        if release(ours)[:1] == release(theirs)[:1]:
+            fix = "nothing: releases with one major version work together"
+            yield Finding("note", "cuda-version-mismatch", summary, fix)
+        else:
+            yield Finding(
+                "warning",
+                "cuda-version-mismatch",
+                f"{summary}; kernels that link CUDA's libraries, and PyTorch's extensions, need"
+                " the same major version",
+                f"point CUDA_HOME at CUDA {theirs}, or install a PyTorch for CUDA"
+                f" {release(ours)[0]}",
+            )
+
+
+def _against_host_compiler(version: str, toolchain: Toolchain) -> Iterator[Finding]:
+    flags = " ".join(os.environ.get(name, "") for name in Cuda.compiler_variables)
+    found = host_release(toolchain.host_compiler)
+    if found is None or "-allow-unsupported-compiler" in flags:
+        return
+    family, theirs = found
+    assert toolchain.home is not None
+    last = _last_accepted(family, toolchain.home, version)
+    if last is not None and release(theirs)[0] > last:
+        program = f"{'g++' if family == 'gcc' else 'clang++'}-{last}"
+        yield Finding(
+            "error",
+            "host-compiler-too-new",
+            f"nvcc {version} rejects {family} {theirs}: the newest that it accepts is {last}",
+            f"install {program} and set CXX={program}, or use a newer CUDA toolkit",
+        )
+
+
+def _last_accepted(family: str, home: Path, version: str) -> int | None:
+    check = "".join(system.read(home / include / "crt/host_config.h") for include in _INCLUDE)
+    if family == "clang":
+        match = re.search(r"clang version must be less than (\d+)", check)
+        return int(match[1]) - 1 if match else None
+    if match := re.search(r"^#if __GNUC__ > (\d+)", check, re.MULTILINE):
+        return int(match[1])
+    return next((gcc for last, gcc in _LAST_GCC.items() if release(version)[:2] <= last), None)
+
+
+def _against_devices(version: str, devices: Sequence[Device]) -> Iterator[Finding]:
+    for arch in sorted({device.arch for device in devices if device.arch}):
+        first = _FIRST_TOOLKIT.get(_capability(arch), (0, 0))
+        if release(version) < first:
+            needed = f"CUDA {first[0]}.{first[1]} or newer"
+        elif release(version) >= (13,) and _capability(arch) < 75:
+            needed = "CUDA 12"
+        else:
+            continue
+        summary = f"nvcc {version} cannot build for the {arch} device here"
+        yield Finding("error", "unsupported-gpu-arch", summary, f"point CUDA_HOME at {needed}")

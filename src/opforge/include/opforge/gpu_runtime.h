@@ -5,6 +5,14 @@
 #include <hip/hip_runtime.h>
 #define OPFORGE_GPU(name) hip##name
 #define OPFORGE_GPU_PROCESSOR_COUNT hipDeviceAttributeMultiprocessorCount
+#elif defined(__MACACC__)
+#include <mc_runtime.h>
+#define OPFORGE_GPU(name) mc##name
+#define OPFORGE_GPU_PROCESSOR_COUNT mcDeviceAttributeMultiProcessorCount
+#elif defined(__MUSACC__)
+#include <musa_runtime.h>
+#define OPFORGE_GPU(name) musa##name
+#define OPFORGE_GPU_PROCESSOR_COUNT musaDevAttrMultiProcessorCount
 #else
 #include <cuda_runtime.h>
 #define OPFORGE_GPU(name) cuda##name
@@ -34,6 +42,8 @@ template <typename T>
 __device__ T shuffle_xor(T value, int distance) {
 #if defined(__HIP__)
   return __shfl_xor(value, distance);
+#elif defined(__MACACC__)  // The mask has a bit for each of 64 lanes.
+  return __shfl_xor_sync(~0ULL, value, distance);
 #else
   return __shfl_xor_sync(0xFFFFFFFF, value, distance);
 #endif

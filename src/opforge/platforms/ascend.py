@@ -1,0 +1,159 @@
+"""Huawei's Ascend NPUs, through CANN."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opforge.platforms import system
+from opforge.platforms.base import (
+    COMPILE_FLAGS,
+    Device,
+    Environment,
+    Finding,
+    Survey,
+    Toolchain,
+    TorchDevice,
+)
+from opforge.platforms.sdk import SdkPlatform, open_extension
+
+_CHIPS = {
+    r"910b\d.*|910_93\d*|910c": "dav-2201",
+    r"310p\d*": "dav-2002",
+    r"950.*|910_95\w*": "dav-3510",
+}
+_INCLUDE = (
+    "include",
+    *(f"compiler/tikcpp/tikcfw{folder}" for folder in ("", "/impl", "/interface")),
+)
+_OPTIONAL_LIBRARIES = ("opapi", "nnopbase", "tiling_api", "platform", "register", "runtime")
+"""Linked where the SDK has them, and kept only by the kernels that call them."""
+_VERSION_FILES = ("version.info", "runtime/version.info", "share/info/runtime/version.info")
+_DRIVER = "/usr/local/Ascend/driver"
+_TBE = "opp/built-in/op_impl/ai_core/tbe"
+
+
+class Ascend(SdkPlatform):
+    name = "ascend"
+    sources = ("ascend.asc",)
+    torch_device = "npu"
+    torch_package = "torch_npu"
+    dlpack_device = 12
+    sdk = "CANN toolkit"
+    home_variables = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
+    usual_homes = tuple(
+        f"{root}/Ascend/{folder}"
+        for root in ("/usr/local", "~")
+        for folder in ("cann", "ascend-toolkit/latest", "latest")
+    )
+    compilers = ("compiler/ccec_compiler/bin/bisheng", "bin/bisheng")
+    program_folders = ("bin", "compiler/ccec_compiler/bin", "tools/ccec_compiler/bin")
+    library_folders = ("lib64",)
+    libraries = ("ascendcl", "stdc++")
+    usual_archs = ("dav-2201",)
+    nodes = r"davinci\d+"
+    device_tool = ("npu-smi", "info")
+    device_tool_folders = ("/usr/local/sbin", f"{_DRIVER}/tools")
+
+    def is_sdk(self, folder: Path) -> bool:
+        return super().is_sdk(folder) and system.holds(folder, "lib64/libascendcl.so")
+
+    def version(self, home: Path | None) -> str | None:
+        if home is None:
+            return None
+        # Before 8.5 a component's own number, such as 7.6.0.1.220, is not the release's.
+        named = system.search(home / "version.cfg", r"^toolkit_running_version=\[.*:(.+)\]")
+        found = (system.search(home / name, r"^Version=(.+)") for name in _VERSION_FILES)
+        return named or next(filter(None, found), None)
+
+    def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
+        assert toolchain.home is not None
+        return [
+            *toolchain.compiler,
+            *("-xasc", f"--npu-arch={self.only_arch(archs)}", *COMPILE_FLAGS),
+            *(f"-I{folder}" for folder in system.folders(toolchain.home, *_INCLUDE)),
+        ]
+
+    def link_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
+        # The compiler's own driver must link, since it adds the code that launches kernels.
+        arch = f"--npu-arch={self.only_arch(archs)}"
+        return [*toolchain.compiler, "-shared", "-fPIC", arch, "-Wl,--as-needed"]
+
+    def runtime_libraries(self, toolchain: Toolchain) -> list[str]:
+        assert toolchain.home is not None
+        present = [
+            f"-l{name}"
+            for name in _OPTIONAL_LIBRARIES
+            if system.holds(toolchain.home / "lib64", f"lib{name}.so", f"lib{name}.a")
+        ]
+        return [*present, *super().runtime_libraries(toolchain)]
+
+    def default_archs(self, toolchain: Toolchain) -> tuple[str, ...]:
+        return super().default_archs(toolchain)[:1]
+
+    def parse_arch(self, text: str) -> str | None:
+        """Takes a chip's name too, such as Ascend910B4."""
+        name = text.strip().lower()
+        if match := re.fullmatch(r"dav[-_](\d{4})", name):
+            return f"dav-{match[1]}"
+        if name == "ascend910b":  # CANN's name for the family; npu-smi means an older chip by it.
+            return "dav-2201"
+        return _arch_of(name) if name.startswith("ascend") else None
+
+    def read_devices(self, report: str) -> list[Device]:
+        row = r"^\| *\d+ +(?:\| *)?(Ascend\d{3}[\w-]*|\d{3}[A-Z_][\w-]*) *\| *[A-Za-z]"
+        driver = system.search(system.path(f"{_DRIVER}/version.info"), r"^Version=(.+)")
+        return [
+            Device(f"Ascend{chip.removeprefix('Ascend')}", _arch_of(chip), driver)
+            for chip in re.findall(row, report, re.MULTILINE)
+        ]
+
+    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
+        # torch_npu queues launches on the host. Reading npu_stream empties that queue, and so keeps
+        # ours in order; its quicker _npu_getCurrentRawStreamNoWait does not.
+        return open_extension(torch.npu, _arch_of(torch.npu.get_device_name(index)), "npu_stream")
+
+    def environment(self, environ: Mapping[str, str]) -> Environment:
+        variables, paths = super().environment(environ)
+        if not variables:
+            return Environment()
+        home, driver = Path(variables["ASCEND_HOME_PATH"]), system.path(_DRIVER)
+        tiling = f"{_TBE}/op_tiling/lib/linux/{os.uname().machine}"
+        libraries = ("lib64", "lib64/plugin/opskernel", "lib64/plugin/nnengine", tiling)
+        return Environment(
+            {**variables, "ASCEND_AICPU_PATH": str(home), "ASCEND_OPP_PATH": str(home / "opp")},
+            {
+                **paths,
+                "LD_LIBRARY_PATH": [
+                    *(home / name for name in libraries),
+                    *(driver / name for name in ("lib64", "lib64/common", "lib64/driver")),
+                ],
+                "PYTHONPATH": [home / "python/site-packages", home / _TBE],
+            },
+        )
+
+    def findings(self, survey: Survey) -> Iterator[Finding]:
+        yield from super().findings(survey)
+        if survey.home is None:
+            return
+        lacks = [] if os.environ.get("ASCEND_OPP_PATH") else ["ASCEND_OPP_PATH is not set"]
+        searched = map(os.path.realpath, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+        if os.path.realpath(survey.home / "lib64") not in searched:
+            lacks.append(f"LD_LIBRARY_PATH lacks {survey.home / 'lib64'}")
+        if lacks:
+            scripts = (folder / "set_env.sh" for folder in (survey.home, survey.home.parent))
+            script = next(filter(os.path.isfile, scripts), None)
+            source = f" --source {shlex.quote(str(script))}" if script else ""
+            yield Finding(
+                "error",
+                "cann-env-not-set",
+                f"CANN's environment (its set_env.sh) is not loaded: {', and '.join(lacks)}",
+                f'eval "$(opforge env --platform ascend{source})"',
+            )
+
+
+def _arch_of(chip: str) -> str | None:
+    name = chip.lower().removeprefix("ascend")
+    return next((arch for pattern, arch in _CHIPS.items() if re.fullmatch(pattern, name)), None)

@@ -1,0 +1,68 @@
+"""MetaX's GPUs, through MACA."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from opforge.platforms import system
+from opforge.platforms.base import COMPILE_FLAGS, Device, Toolchain, TorchDevice
+from opforge.platforms.sdk import SdkPlatform, open_cuda_like
+
+_CAPABILITIES = {
+    80: "xcore1000",
+    86: "xcore1500",
+    87: "xcore1600",
+    88: "xcore1600",
+    89: "xcore1600",
+}
+"""What torch.cuda reports for each family, in NVIDIA's terms."""
+
+
+class Metax(SdkPlatform):
+    name = "metax"
+    sources = ("metax.maca", "gpu.cu")
+    torch_device = "cuda"
+    dlpack_device = 2
+    sdk = "MACA SDK"
+    home_variables = ("MACA_PATH", "MACA_HOME", "MACA_ROOT")
+    usual_homes = ("/opt/maca",)
+    compilers = ("mxgpu_llvm/bin/mxcc",)
+    program_folders = ("bin", "mxgpu_llvm/bin")
+    library_folders = ("lib", "lib64", "mxgpu_llvm/lib")
+    libraries = ("mcruntime",)
+    usual_archs = ("xcore1000",)
+    nodes = "mxcd"
+    device_tool = ("mx-smi", "-L")
+    device_tool_folders = ("/opt/mxdriver/bin",)
+
+    def version(self, home: Path | None) -> str | None:
+        return system.search(home / "Version.txt", r"(\d+(?:\.\d+)+)") if home else None
+
+    def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
+        assert toolchain.home is not None
+        return [
+            *toolchain.compiler,
+            *("-x", "maca", f"--maca-path={toolchain.home}", *COMPILE_FLAGS),
+            *(f"-offload-arch={arch}" for arch in archs),
+            *(f"-I{path}" for path in system.folders(toolchain.home, "include", "include/mcr")),
+        ]
+
+    def parse_arch(self, text: str) -> str | None:
+        match = re.fullmatch(r"xcore\d{4}", text.strip().lower())
+        return match[0] if match else None
+
+    def read_devices(self, report: str) -> list[Device]:
+        # Boards named C600 come from two families, so only PyTorch can tell theirs.
+        return [
+            Device(model, "xcore1000" if re.search("C5[05]0", model) else None)
+            for model in re.findall(r"^GPU[# ]\d+:? +(\S+)", report, re.MULTILINE)
+        ]
+
+    def recognises(self, torch: Any) -> bool:
+        marked = getattr(torch.version, "maca", None) is not None
+        return marked or "+metax" in str(torch.__version__)
+
+    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
+        major, minor = torch.cuda.get_device_capability(index)
+        return open_cuda_like(torch, _CAPABILITIES.get(10 * major + minor))
