@@ -1,0 +1,189 @@
+"""Folds a log's errors into the few causes that they follow from."""
+
+from dataclasses import dataclass, field
+
+from opforge.diagnose.explain.diagnostic import Diagnostic, Place, Severity
+from opforge.diagnose.explain.rules import Match
+from opforge.diagnose.explain.rules.owners import entry, own_place, owner
+
+MAX_CAUSES = 20
+_MAX_EVIDENCE = 8
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    summary: str
+    fix: str
+    count: int
+    """Its errors, those that follow from it included."""
+    evidence: list[str]
+    """Whole lines of the log. The first is the first error."""
+    own_code: bool | None
+    """Whether any of its errors is in the user's code; None if they have no place in a source."""
+    excerpt: list[str]
+    """The first error, with the rest of its message or the source that it quotes."""
+    where: str
+    """Whose headers the errors are in, and the user's line that leads there."""
+
+
+@dataclass(eq=False)
+class Group:
+    """A cause, while its errors are still being collected."""
+
+    match: Match | None
+    excerpt: list[str]
+    where: str
+    compiled: bool
+    """Its first error has a place in a source file."""
+    count: int = 0
+    own_code: bool = False
+    evidence: list[str] = field(default_factory=list)
+    units: set[str] = field(default_factory=set)
+    places: set[Place] = field(default_factory=set)
+    library_files: set[str] = field(default_factory=set)
+
+    @classmethod
+    def starting_with(cls, diagnostic: Diagnostic, match: Match | None) -> "Group":
+        excerpt = [diagnostic.line, *diagnostic.body[:3], *diagnostic.quote]
+        return cls(match, excerpt, _where(diagnostic), compiled=diagnostic.place is not None)
+
+    def add(self, diagnostic: Diagnostic, unit: str = "") -> "Group":
+        self.count += 1
+        self.cite(diagnostic, limit=_MAX_EVIDENCE)
+        if place := diagnostic.place:
+            self.own_code |= own_place(diagnostic) is not None
+            self.units.add(unit)
+            self.places.add(place)
+            if owner(place.file):
+                self.library_files.add(place.file)
+        return self
+
+    def cite(self, diagnostic: Diagnostic, limit: int) -> None:
+        for line in [diagnostic.line, *diagnostic.body[:6]]:
+            if len(self.evidence) < limit and line not in self.evidence:
+                self.evidence.append(line)
+
+    def cause(self) -> Cause:
+        if match := self.match:
+            advice = match.rule.kind, match.fill(match.rule.summary), match.fill(match.rule.fix)
+        else:
+            advice = "unknown", *_no_advice(self)
+        own_code = self.own_code if self.compiled else None
+        return Cause(*advice, self.count, self.evidence, own_code, self.excerpt, self.where)
+
+
+class Causes:
+    """Takes diagnostics in the log's order."""
+
+    def __init__(self) -> None:
+        self._groups: list[Group] = []
+        self._by_subject: dict[tuple[str, str], Group] = {}
+        self._units: dict[str, str] = {}
+        self._stray: Group | None = None
+        self._echo: Group | None = None
+        self._warnings: list[Group] = []
+
+    def add(self, diagnostic: Diagnostic, match: Match | None) -> Group | None:
+        """The group that counted it, if it is an error."""
+        severity = diagnostic.severity
+        if severity is Severity.WARNING:
+            if match and len(self._warnings) < MAX_CAUSES:
+                self._warnings.append(Group.starting_with(diagnostic, match).add(diagnostic))
+            return None
+        if severity is Severity.ECHO and (match is None or (match.rule.symptom and self._groups)):
+            self._units.pop(diagnostic.job, None)
+            self._echo = self._echo or Group.starting_with(diagnostic, None).add(diagnostic)
+            return None
+        if severity is Severity.PLAIN and match is None:
+            return None
+        unit = self._unit(diagnostic)
+        group = self._explained(diagnostic, match, unit) if match else self._other(diagnostic, unit)
+        return group.add(diagnostic, unit)
+
+    def ranked(self) -> list[Cause]:
+        """In the log's order, except that an unexplained line from some script comes last."""
+        groups = [*self._groups, *filter(None, [self._stray])]
+        if not self._groups:
+            failed = self._stray or self._echo
+            warned = (
+                each for each in self._warnings if each.match and (failed or each.match.rule.warns)
+            )
+            if warning := next(warned, None):
+                groups.insert(0, warning)
+        return [group.cause() for group in groups or filter(None, [self._echo])]
+
+    def _unit(self, diagnostic: Diagnostic) -> str:
+        if diagnostic.place is None:
+            return ""
+        if unit := diagnostic.unit:
+            self._units[diagnostic.job] = unit
+        return self._units.get(diagnostic.job, "")
+
+    def _explained(self, diagnostic: Diagnostic, match: Match, unit: str) -> Group:
+        rule = match.rule
+        subject = rule.kind, match.facts[rule.each]
+        if group := self._by_subject.get(subject):
+            if group.match and group.match.rule.symptom and not rule.symptom:
+                group.match = match
+                group.cite(diagnostic, limit=2 * _MAX_EVIDENCE)
+            return group
+        if rule.symptom and (earlier := self._origin(diagnostic, unit)) and earlier.match:
+            return earlier
+        if rule.symptom and not diagnostic.place and self._groups:
+            return self._groups[-1]
+        # Errors in a library's headers often come before the one that names their cause.
+        for group in self._groups if rule.spreads and diagnostic.place else ():
+            vague = group.match is None or group.match.rule.symptom
+            if vague and unit in group.units and not group.own_code:
+                group.match = match
+                group.cite(diagnostic, limit=2 * _MAX_EVIDENCE)
+                break
+        else:
+            group = self._open(diagnostic, match)
+        return self._by_subject.setdefault(subject, group)
+
+    def _other(self, diagnostic: Diagnostic, unit: str) -> Group:
+        if diagnostic.place:
+            return self._origin(diagnostic, unit) or self._open(diagnostic, None)
+        if self._groups:
+            return self._groups[-1]
+        self._stray = self._stray or Group.starting_with(diagnostic, None)
+        return self._stray
+
+    def _origin(self, diagnostic: Diagnostic, unit: str) -> Group | None:
+        """The earlier cause that a compiler's error follows from."""
+        if (place := diagnostic.place) is None:
+            return None
+        files = {place.file, *(noted.file for noted, _, _ in diagnostic.notes)}
+        for group in reversed(self._groups):
+            if place in group.places:
+                return group
+            if unit in group.units:
+                if group.match is None or group.match.rule.spreads:
+                    return group
+                if files & group.library_files and not own_place(diagnostic):
+                    return group
+        return None
+
+    def _open(self, diagnostic: Diagnostic, match: Match | None) -> Group:
+        if len(self._groups) == MAX_CAUSES:
+            return self._groups[-1]
+        last = len(self._groups) == MAX_CAUSES - 1  # It takes all the rest, of whatever kind.
+        self._groups.append(Group.starting_with(diagnostic, None if last else match))
+        return self._groups[-1]
+
+
+def _where(diagnostic: Diagnostic) -> str:
+    if not diagnostic.place or not (library := owner(diagnostic.place.file)):
+        return ""
+    if place := own_place(diagnostic):
+        return f"in {library}'s headers, in a template used at {place}"
+    place = entry(diagnostic)
+    return f"in {library}'s headers" + (f", included from {place}" if place else "")
+
+
+def _no_advice(group: Group) -> tuple[str, str]:
+    first = " ".join(group.excerpt[: 1 if group.compiled else 3])
+    summary = f"No rule knows this error: {first if len(first) <= 300 else first[:297] + '...'}"
+    return summary, "Start with this error; later ones often follow from it."

@@ -1,0 +1,276 @@
+"""Parses one alarming line, with the notes, quoted source and include chain that belong to it."""
+
+import enum
+import itertools
+import re
+from functools import cached_property
+from typing import NamedTuple
+
+from opforge.diagnose.explain.lines import read_line
+from opforge.diagnose.explain.scan import Window, of_job
+
+MAX_MESSAGE = 1500
+"""Patterns see this many characters of a message."""
+
+
+class Severity(enum.Enum):
+    ERROR = enum.auto()
+    ECHO = enum.auto()
+    """A build tool says that a step failed, but not why."""
+    WARNING = enum.auto()
+    PLAIN = enum.auto()
+    """Nothing marks it as an error, so it is one only if a rule knows it."""
+    NONE = enum.auto()
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def _any(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns))
+
+
+_PLACE = r"(?P<file>\S.{0,600}?)(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<row>\d{1,9})(?:, ?\d+)?\) ?)"
+_LOCATED = re.compile(
+    rf"{_PLACE}[:：] *(?:(?:fatal|catastrophic|internal compiler) |致命)?"
+    r"(?P<level>error|warning|note|remark|错误|警告|附注)(?: #?[A-Z]{0,4}\d+(?:-D)?)? ?[:：]"
+)
+_INCLUDED = re.compile(rf"(?:In file included )?from {_PLACE}[:,]$")
+_REQUIRED = re.compile(rf"{_PLACE}: +(?:recursively )?required (?:from|by)")
+_INSTANTIATED = _any(
+    r"note: in instantiation of",
+    r"note: see reference to",
+    r"note: while (?:substituting|checking)",
+)
+_AT_LINE = re.compile(r"at line (?P<line>\d{1,9}) of (?P<file>\S+)$")
+_CMAKE = re.compile(r"CMake (?P<level>Error|(?:Deprecation )?Warning)\b")
+_CMAKE_END = _any(
+    r"-- ", r"Call Stack", r"CMake (?:Error|Warning|Dep)", r"Traceback", r"\S*make\b.*\*\*\*"
+)
+_GUTTER = re.compile(r"(?:\d+|\+\+\+)? *\|")
+_CARET = re.compile(r"\|?[ ~]*\^[ ~^]*$")
+_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
+_SOURCE_FILE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|hip|asc|cce|xpu|mu|mm)$")
+_QUOTES = str.maketrans('‘’`“”"：', "'''''':")
+
+_HARMLESS = _any(
+    r"(?:raise|except|assert|if|elif|return|print|echo|def|class|import|File) ",
+    r"(?:warnings\.warn|print|logger\.\w+)\(",
+    r"[#$+] ?\w|//|copying |creating |adding |inflating: |byte-compiling ",
+    r"\[ *\d+(?:%|/\d+)\] (?!.*(?:error:|: fatal))",
+    r"-- (?:Looking for|Performing Test|Check|Detecting|Installing|Up-to-date)|checking ",
+    r"(?:In file included )?from \S+:\d",
+    r"(?i:note|hint|help): ",
+    r"fatal: (?:not a git repo|No names found|[Nn]o tag exactly|No annotated tags)",
+    r"ERROR: pip's dependency resolver",
+    r"\S*make\S*: .*\(ignored\)$",
+)
+_ECHO = _any(
+    r"\S*make(?:\.exe)?(?:\[\d+\])?: \*\*\* (?!No rule)",
+    r"ninja: build stopped|FAILED: |compilation terminated|\S+: recipe for target",
+    r"\d+ (?:warnings? and \d+ )?(?:catastrophic )?errors? (?:generated|detected)",
+    r"\S*(?:collect2|clang|gcc|\+\+)\S*: (?:fatal )?error: (?:ld returned|\S+ command failed)",
+    r"(?:fatal error: too many errors|Error limit reached|cc1\w*: (?:all|some) warnings being)",
+    r"\S+ : fatal error LNK1120|.{0,300}error MSB(?:3721|6006|8066|3073)|NMAKE : fatal error",
+    r"-- Configuring incomplete|CMake Error at \S+\.(?:o|obj)\.(?:\w+\.)?cmake",
+    r"CMake Error: CMAKE_\w+_COMPILER not set, after|CMake Generate step failed",
+    r"(?:\w+\.)*(?:CalledProcessError|CompileError|LinkError|DistutilsExecError|ChildFailedError)",
+    r"RuntimeError: Error (?:compiling objects|building extension|when running CMake)",
+    r"(?i:error): (?:subprocess-exited|metadata-generation|legacy-install|failed-wheel)",
+    r"(?i:error): (?:\[[^]]*\] )?[Cc]ommand (?:'.*(?:failed with|returned non-zero)|errored out|\")",
+    r"(?:ERROR: |error: )?(?:Failed (?:building|to build|cleaning)|Could not build wheels)",
+    r"(?i:error): (?:failed to (?:solve|build)|process \"|executor failed|Job failed|ERROR: Failed)",
+    r"(?:Error: )?Process completed with exit code [1-9]|The command '.* returned a non-zero code",
+    r".{0,200}(?:did not run successfully|finished with status 'error'|\.\.\. error$)",
+    r"\*\*\* CMake \w+ failed|ERROR conda|Failed to build ",
+)
+_WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
+_ERROR = _any(
+    r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)(?: \w*\d+)? *:",
+    r"\S{1,100} (?:error|fatal) +: |\[(?:ERROR|FATAL)\]|ERROR |E: |\S*make\S*: \*\*\* No rule",
+    r".{0,600}(?:: undefined reference to|: multiple definition of|: relocation \S+ against)",
+    r".{0,300}(?:: command not found$|: ERROR: )|(?:/bin/)?sh: \d+: \S+ not found$",
+    r"Segmentation fault|terminate called",
+)
+
+
+class Diagnostic:
+    """What surrounds the line is parsed only when something asks for it."""
+
+    def __init__(self, window: Window, start: int, end: int) -> None:
+        self._window, self._start, self._end = window, start, end
+        self.job, text = read_line(window.text[start:end])
+        self.line = text.strip()
+        self._indent = _indent(text)
+        self._head = self.line[:MAX_MESSAGE]
+        self._located = _LOCATED.match(self._head)
+
+    @cached_property
+    def severity(self) -> Severity:
+        head = self._head
+        if _GUTTER.match(head):
+            return Severity.NONE
+        if self._located:
+            if self._located["level"] not in ("error", "错误"):
+                return Severity.NONE
+            return Severity.ECHO if _ECHO.match(head) else Severity.ERROR
+        if _HARMLESS.match(head) or _REQUIRED.match(head):
+            return Severity.NONE
+        if _ECHO.match(head):
+            return Severity.ECHO
+        if cmake := _CMAKE.match(head):
+            return Severity.ERROR if cmake["level"] == "Error" else Severity.WARNING
+        if _EXCEPTION.match(head):
+            return Severity.ERROR
+        if self._after and _CARET.match(self._after[0].strip()):
+            return Severity.NONE  # Quoted source.
+        if _ERROR.match(head):
+            return Severity.ERROR
+        return Severity.WARNING if _WARNING.match(head) else Severity.PLAIN
+
+    @property
+    def place(self) -> Place | None:
+        """Where a compiler says that the error is."""
+        return _place(self._located) if self._located else None
+
+    @cached_property
+    def body(self) -> list[str]:
+        """The lines on which the message itself goes on."""
+        if _CMAKE.match(self._head):
+            return _cmake_body(self._after, self._indent)
+        if not self._located and self._head.endswith((":", "Error")):
+            following = [line.strip() for line in self._after[:3] if line.strip()][:1]
+            return [line for line in following if not _LOCATED.match(line[:MAX_MESSAGE])]
+        return []
+
+    @cached_property
+    def message(self) -> str:
+        """On one line, less the compiler's location, and with every kind of quote made '."""
+        start = self._located.start("level") if self._located else 0
+        text = " ".join([self.line[start:], *self.body])[:MAX_MESSAGE]
+        return " ".join(text.translate(_QUOTES).split())
+
+    @cached_property
+    def details(self) -> list[str]:
+        """The quoted source and the notes under a compiler's error."""
+        details = []
+        for line, following in itertools.pairwise([*self._after, ""] if self._located else []):
+            text = line.strip()[:MAX_MESSAGE]
+            if located := _LOCATED.match(text):
+                if located["level"] not in ("note", "附注"):
+                    break
+            elif _ECHO.match(text) or text.startswith("["):
+                break
+            elif not (_indent(line) > self._indent or _is_quote(text, following)):
+                if text and not _INCLUDED.match(text):
+                    break
+                continue
+            details.append(line[min(self._indent, _indent(line)) :][:MAX_MESSAGE])
+        return details
+
+    @property
+    def quote(self) -> list[str]:
+        """The source line that the compiler shows, and the marks under it."""
+        lines = itertools.takewhile(lambda line: not _LOCATED.match(line.strip()), self.details)
+        return [line for line in lines if line.strip()][:3]
+
+    @cached_property
+    def notes(self) -> list[tuple[Place, str, str]]:
+        """Each note's place and text, and the line after it, which is usually its source."""
+        lines = [line.strip() for line in self.details]
+        return [
+            (_place(located), line[located.start("level") :], following)
+            for line, following in itertools.pairwise([*lines, ""])
+            if (located := _LOCATED.match(line))
+        ]
+
+    @cached_property
+    def includes(self) -> list[Place]:
+        """The include chain, from the source file inwards. Compilers omit a repeated one."""
+        chain = [_place(match) for line in self._preamble if (match := _INCLUDED.match(line))]
+        # gcc lists it from the inside out and clang the other way; the preamble is reversed.
+        inside_out = any(line.startswith("from ") for line in self._preamble)
+        return chain if inside_out else chain[::-1]
+
+    @cached_property
+    def instantiations(self) -> list[Place]:
+        """The places that asked for the template in which the error is."""
+        matches = [
+            *(_REQUIRED.match(line) for line in self._preamble),
+            *(_AT_LINE.search(line) for line in self.details),
+        ]
+        noted = [place for place, text, _ in self.notes if _INSTANTIATED.match(text)]
+        return noted + [_place(match) for match in matches if match]
+
+    @property
+    def unit(self) -> str:
+        """The source file that was being compiled, if this diagnostic tells."""
+        places = [*self.includes[:1], self.place, *self.instantiations]
+        return next((each.file for each in places if each and _SOURCE_FILE.search(each.file)), "")
+
+    @cached_property
+    def nearby(self) -> str:
+        """The same job's lines on either side, and this one."""
+        lines = [*reversed(self._before), self.line, *self._after]
+        return "\n".join(line.strip() for line in lines)
+
+    @cached_property
+    def _preamble(self) -> list[str]:
+        """The lines that lead up to a compiler's error, nearest first."""
+        preamble = []
+        for line in of_job(self.job, self._around[0][:-61:-1] if self._located else []):
+            text = line.strip()[:MAX_MESSAGE]
+            if not (_INCLUDED.match(text) or _REQUIRED.match(text) or ": In " in text):
+                if not (_GUTTER.match(text) and not preamble):
+                    break
+            else:
+                preamble.append(text)
+        return preamble
+
+    @cached_property
+    def _around(self) -> tuple[list[bytes], list[bytes]]:
+        return self._window.around(self._start, self._end)
+
+    @cached_property
+    def _before(self) -> list[str]:
+        return list(of_job(self.job, self._around[0][:-81:-1]))
+
+    @cached_property
+    def _after(self) -> list[str]:
+        return list(itertools.islice(of_job(self.job, self._around[1][:120]), 24))
+
+
+def _place(match: re.Match[str]) -> Place:
+    return Place(match["file"], int(match["line"] or match["row"]))
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _is_quote(text: str, following: str) -> bool:
+    return bool(_GUTTER.match(text) or _CARET.match(text) or _CARET.match(following.strip()))
+
+
+def _cmake_body(lines: list[str], indent: int) -> list[str]:
+    """CMake indents a message's paragraphs, but a pasted log has often lost the indent."""
+    body: list[str] = []
+    indented = None
+    for previous, line in itertools.pairwise(["-", *lines]):
+        if not (text := line.strip()):
+            if not previous.strip():
+                break
+            continue
+        if indented is None:
+            indented = _indent(line) > indent
+        if _CMAKE_END.match(text) or _ECHO.match(text) or _LOCATED.match(text[:MAX_MESSAGE]):
+            break
+        if indented and _indent(line) <= indent:
+            break
+        body.append(text)
+    return body

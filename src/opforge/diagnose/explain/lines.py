@@ -1,0 +1,57 @@
+"""Takes off what CI systems, Docker, pip and launchers put before each line."""
+
+import re
+from typing import NamedTuple
+
+_CLOCK = r"\d\d?:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z|[+-]\d\d:?\d\d| UTC| [AP]M)?"
+_TIME = rf"(?:(?:\d{{4}}[-/]\d\d[-/]\d\d|[A-Z][a-z]{{2}} [ \d]\d|\d\d-\d\d)[T _])?{_CLOCK}"
+
+# Each names the job that printed the line, so that interleaved jobs can be told apart.
+_JOBS = (
+    rf"[^\t]{{1,100}}\t[^\t]{{1,100}}\t(?=\d{{4}}-)",  # gh run view --log
+    r"#\d{1,4}(?= )",  # Docker BuildKit
+    r"\[(?:rank|default|job|worker)?[ -]?\d{1,5}\]:",  # torchrun
+    r"\[\d+,\d+\]<std(?:out|err)>:",  # mpirun
+    r"\([\w .:-]{0,60}pid=\d+[^)]{0,40}\)",  # Ray, vLLM
+    r"[A-Za-z][\w.-]{0,60} +\|(?= |$)",  # Docker Compose
+    r"\d{1,3}>",  # MSBuild
+    r"\d{1,4}:(?= )",  # srun, CTest
+    r"\[(?!(?i:error|fatal|warn|errno|winerror|end of))[A-Za-z][\w./ -]{0,40}\](?= )",
+)
+_DECORATIONS = (
+    rf"(?:ERROR|WARNING|INFO|DEBUG|CRITICAL) {_TIME} \[?[\w./]+:\d+\]",  # vLLM
+    rf"\[{_TIME}\]:?|{_TIME}(?: \d\d[OE]\+?| std(?:out|err) [FP]|:)?(?= |$)",
+    r"\[ *\d+\.\d+s?\]|\d{1,6}\.\d{1,3}s?(?= |$)",  # seconds since the start
+    r"##\[\w+\]|::error::",
+    r"[│┃>×](?= |$)|╰─[>▶]|[├╰]─▶",  # pip, uv, quoted mail
+    r"npm (?:ERR!|error)|remote:|E(?=   )|DEBUG(?= )|\[?std(?:out|err)[\]:]",
+)
+_PREFIX = re.compile(rf"\s*(?:(?P<job>{'|'.join(_JOBS)})|{'|'.join(_DECORATIONS)}) ?")
+# Colour codes whose escape character was spelt out or lost on the way through a browser.
+_PASTED_COLOUR = re.compile(
+    r"(?:\^\[|\\x1b|\\033|\\e|[␛←�])\[[\d;]{0,20}[mK]|\[\d[\d;]{0,20}m(?:\[K)?"
+)
+_INVISIBLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ufeff]"
+)
+
+
+class Line(NamedTuple):
+    job: str
+    text: str
+    """With its indent."""
+
+
+def read_line(raw: bytes) -> Line:
+    text = raw.decode(errors="replace")
+    if "[" in text:
+        text = _PASTED_COLOUR.sub("", text)
+    if not text.isprintable():
+        text = _INVISIBLE.sub("", text).replace("\xa0", " ")
+    job, start = "", 0
+    for _ in range(8):
+        if not (prefix := _PREFIX.match(text, start)):
+            break
+        job += prefix["job"] or ""
+        start = prefix.end()
+    return Line(job, text[start:].rstrip())

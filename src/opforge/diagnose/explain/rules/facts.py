@@ -1,0 +1,189 @@
+"""What rules can ask about an error, whichever tool reported it. An unknown fact is ""."""
+
+import posixpath
+import re
+from collections.abc import Callable, Mapping
+
+from opforge.diagnose.demangle import demangle
+from opforge.diagnose.explain.diagnostic import Diagnostic
+from opforge.diagnose.explain.rules import tables
+from opforge.diagnose.explain.rules.owners import entry, owner
+
+
+class Facts:
+    def __init__(self, diagnostic: Diagnostic, log_start: str, known: Mapping[str, str] = {}):
+        self.diagnostic = diagnostic
+        self.log_start = log_start
+        self._known = dict(known)
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._known:
+            self._known[name] = FACTS[name](self) if name in FACTS else ""
+        return self._known[name]
+
+    def knowing(self, groups: Mapping[str, str]) -> "Facts":
+        return Facts(self.diagnostic, self.log_start, {**self._known, **groups})
+
+
+Fact = Callable[[Facts], str]
+
+
+def _found_in(sources: str, *patterns: str) -> Fact:
+    """The first group of the first pattern that matches, in the first of these facts to have one."""
+    compiled = [re.compile(pattern) for pattern in patterns]
+
+    def fact(facts: Facts) -> str:
+        matches = (each.search(facts[name]) for name in sources.split() for each in compiled)
+        return next((match[1] for match in matches if match), "")
+
+    return fact
+
+
+def _looked_up(source: str, table: Mapping[str, str]) -> Fact:
+    def fact(facts: Facts) -> str:
+        return next((text for key, text in table.items() if re.match(key, facts[source])), "")
+
+    return fact
+
+
+def _file(facts: Facts) -> str:
+    place = facts.diagnostic.place
+    return posixpath.normpath(place.file.replace("\\", "/")) if place else ""
+
+
+def _header(facts: Facts) -> str:
+    name = facts["missing_file"].replace("\\", "/")
+    return "" if re.search(r"\.(?:c|cc|cpp|cu|o|so|a|txt|py|d)$", name) else name
+
+
+def _previous_owner(facts: Facts) -> str:
+    """Whose file has the earlier of two declarations that collide."""
+    notes = facts.diagnostic.notes
+    return next((owner(place.file) for place, text, _ in notes if "previous" in text), "")
+
+
+def _qualifier(facts: Facts) -> str:
+    """A qualifier that only one of two colliding declarations has."""
+    diagnostic = facts.diagnostic
+    earlier = [source for _, text, source in diagnostic.notes if "previous" in text]
+    if not earlier or not diagnostic.quote:
+        return ""
+    one, other = (
+        set(re.findall(r"\b__\w+__\b", text)) for text in (earlier[0], diagnostic.quote[0])
+    )
+    return min((one ^ other) - {"__restrict__"}, default="")
+
+
+def _one_below(source: str) -> Fact:
+    return lambda facts: str(int(facts[source]) - 1) if facts[source].isdecimal() else ""
+
+
+_PATH = r"[^\s':]{1,300}"
+_EVERYWHERE = "nearby log_start"
+
+FACTS: dict[str, Fact] = {
+    # The error and its surroundings.
+    "message": lambda facts: facts.diagnostic.message,
+    "details": lambda facts: "\n".join([facts["message"], *facts.diagnostic.details]),
+    "nearby": lambda facts: facts.diagnostic.nearby,
+    "log_start": lambda facts: facts.log_start,
+    "context": lambda facts: f"{facts['nearby']}\n{facts['log_start']}",
+    "file": _file,
+    "owner": lambda facts: owner(facts["file"]) if facts["file"] else "",
+    "previous_owner": _previous_owner,
+    "entry": lambda facts: posixpath.basename(str(entry(facts.diagnostic) or "")),
+    "unit": lambda facts: posixpath.basename(facts.diagnostic.unit),
+    "qualifier": _qualifier,
+    "function": _found_in("details", r"\n.{0,200}?\b([A-Za-z]\w*)\("),
+    "component": _found_in("file", r"/(?:impl|lib|adv_api)/(\w+)/(?!.*/(?:impl|lib)/)"),
+    # What is missing.
+    "missing_file": _found_in(
+        "message",
+        rf"error: ({_PATH}): ?(?:No such file|没有那个|Aucun fichier|Datei oder Verz|No existe)",
+        rf"错误: ?({_PATH}): ?没有那个",
+        rf"error: '({_PATH})' file not found",
+        rf"(?:[Cc]annot|could not) open (?:include|source) file:? '({_PATH})'",
+        rf"C1083: [^']{{0,60}}'({_PATH})'",
+        rf"error: ({_PATH}\.(?:h|hpp|cuh)): ",
+    ),
+    "header": _header,
+    "link_library": _found_in(
+        "message",
+        r"(?:cannot find|unable to find library|library not found for|找不到) -l:?([\w.+-]*\w)",
+        r"ld: library '([\w.+-]+)' not found",
+        r"mold: \w+: library not found: ([\w.+-]+)",
+        r"LNK(?:1181|1104): [^']{0,60}'(?:[^']{0,300}[\\/])?([\w.+-]+\.lib)'",
+        r"(?:ld|gold|bfd): (?:error: )?cannot find (?:\S{0,300}/)?([\w.+-]+\.(?:so|a|o))\b",
+        r"/lib([\w+-]+)\.(?:so|a)[\d.]*', needed by",
+        r"nvlink \w+ : Could not open input file '(?:\S{0,300}/)?lib([\w+-]+)\.",
+    ),
+    "library": _found_in(
+        "message",
+        r"(?<![\w.+-])([\w.+-]{1,200}): (?:cannot open shared object|无法打开共享)",
+        r"Library not loaded: '?(?:\S{0,300}/)?([\w.+-]+)",
+        r"Could not (?:load (?:dynamic )?library|find module) '?(?:[^']{0,300}[\\/])?([\w.+-]*\w)",
+        r"Error loading (?:shared library |')(?:[^']{0,300}[\\/])?([\w.+-]+)(?:: No such|' or one)",
+        r"\b(lib[\w.+-]{1,100}\.so[\d.]*)(?: => not found|, needed by \S+ not found)",
+        r"(?:Library|Unable to load any of) \{?(lib[\w.+-]+)(?: is not found|,)",
+        r"\b(lib[\w+-]{1,60}\.so)\S{0,20} (?:not found in the system path|cannot found)",
+    ),
+    "raw_symbol": _found_in(
+        "message",
+        r"undefined symbol: (_Z[\w.$@]*\w|\w+(?![\w:(<]))",
+        r"undefined (?:hidden |protected )?symbol: (.{1,1000})",
+        r"[Uu]ndefined reference to (?:symbol )?'([^']+)",
+        r"unresolved external symbol '(?:__declspec\(dllimport\) )?(?:[^'(]{0,300}__cdecl )?([^']+)",
+        r"unresolved external symbol (\S+)",
+        r"LNK20(?:01|19): [^']{0,60}'(?:[^']{0,300}__cdecl )?([^']+)",
+        r"(?:Symbol not found: |symbol not found in flat namespace ')_(\w+)",
+        r"Undefined symbols for architecture \w+: '([^']+)",
+        r"Unresolved extern function '([^']+)",
+        r"symbol (\w+),? version \S+ not defined in file",
+        r"Error relocating \S+ (\w+): symbol not found",
+        r"对'([^']+)'未定义的引用",
+    ),
+    "symbol": lambda facts: demangle(facts["raw_symbol"]),
+    "short_symbol": lambda facts: tables.shorten(facts["symbol"]),
+    "binary": _found_in(
+        "message",
+        r"required by (?:\S{0,300}/)?([\w.+-]+)",
+        r"(?<![\w.+-])([\w.+-]{1,200}): (?:undefined symbol|symbol \w+,? version)",
+    ),
+    "path": _found_in("message", r"(?:^|[ '])((?:/|[A-Z]:\\)[^\s':,]{1,300})(?!.* '?/)"),
+    # Versions and settings, from anywhere that the log gives them.
+    "cuda": _found_in(
+        _EVERYWHERE,
+        r"Cuda compilation tools, release (\d+\.\d+)",
+        r"CUDA compiler identification is NVIDIA (\d+\.\d+)",
+        r"detected CUDA version \((\d+\.\d+)",
+        r"(?:/cuda-|CUDA[\\/]v)(\d+\.\d+)",
+    ),
+    "gcc": _found_in(
+        _EVERYWHERE, r"CXX compiler identification is GNU ([\d.]*\d)", r"/include/c\+\+/(\d[\d.]*)/"
+    ),
+    "torch": _found_in(
+        _EVERYWHERE, r"(?:torch\.__version__ *= *|\btorch==|PyTorch version: )(\d[\w.+]{0,30})"
+    ),
+    "python": _found_in(_EVERYWHERE, r"python(3\.\d+)"),
+    "cann": _found_in("file " + _EVERYWHERE, r"(?:ascend-toolkit/|/cann-)(\d[\w.]{0,30})"),
+    "cann_root": _found_in(_EVERYWHERE, r"(?<![\w./-])(/[\w./-]{0,200}?/ascend-toolkit)/"),
+    "std": _found_in(_EVERYWHERE, r"[-/]std[=:](?:c|gnu)\+\+(\d\w)(?!.*[-/]std[=:])"),
+    "jobs": _found_in(_EVERYWHERE, r"MAX_JOBS=(\d+)", r"(?:[ ']-j|--parallel)(?:', '|[ =])?(\d+)"),
+    "project": _found_in(
+        _EVERYWHERE,
+        r"Failed (?:building wheel for|to (?:download and )?build) [`']?(\w[\w.-]*)",
+        r"/pip-install-\w+/([\w.-]+)_\w+/",
+        r"Collecting (\w[\w.-]*)(?![\s\S]*Collecting )",
+    ),
+    # What follows from the above.
+    "provider": _looked_up("header", tables.HEADER_PROVIDERS),
+    "link_provider": _looked_up("link_library", tables.LIBRARY_PROVIDERS),
+    "package_hint": _looked_up("package", tables.PACKAGE_HINTS),
+    "link_flag": _looked_up("symbol", tables.SYMBOL_LIBRARIES),
+    "sdk": _looked_up("api", tables.SDK_PREFIXES),
+    "arch_since": _looked_up("arch", tables.FIRST_CUDA_FOR_ARCH),
+    "arch_until": _looked_up("arch", tables.CUDA_THAT_DROPPED_ARCH),
+    "replacement": _looked_up("api", tables.TORCH_REPLACEMENTS),
+    "gcc_for_glibcxx": _looked_up("version", tables.FIRST_GCC_FOR_GLIBCXX),
+    "below": _one_below("limit"),
+}

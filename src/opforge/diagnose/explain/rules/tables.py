@@ -1,0 +1,134 @@
+"""Reference data for the fixes. Each key is a pattern that must match at the start of a name."""
+
+import re
+
+HEADER_PROVIDERS = {
+    r"Python\.h|pyconfig\.h": "this Python's development package (python3-dev, python3-devel)",
+    r"cudnn": "cuDNN's development files (libcudnn9-dev-cuda-N, or nvidia-cudnn-cuN from pip)",
+    r"nccl": "NCCL's development files (libnccl-dev, or nvidia-nccl-cuN from pip)",
+    r"cu(?:blas|sparse|solver|rand|fft|file|pti)|nvrtc|nvToolsExt|nvtx|nvml": (
+        "that CUDA library's development package, or the whole toolkit"
+    ),
+    r"(?:thrust|cub|nv|cuda)/": "CUDA's CCCL headers (cuda-cccl; CUDA 13 has them in include/cccl)",
+    r"cuda|crt/|device_launch|vector_types|driver_types": "the CUDA toolkit (cuda-cudart-dev)",
+    r"hip|roc|rccl|miopen|hsa/": "that ROCm library's -dev package",
+    r"acl|hccl|kernel_operator|register/|tiling/": "the CANN toolkit",
+    r"(?:torch|ATen|c10)/": "torch (torch.utils.cpp_extension.include_paths() lists its folders)",
+    r"pybind11/": "pybind11",
+    r"numpy/": "numpy (numpy.get_include() gives its folder)",
+    r"mpi\.h": "an MPI development package (libopenmpi-dev)",
+    r"omp\.h": "the compiler's OpenMP package (libomp-dev)",
+    r"numa": "libnuma-dev",
+    r"libaio": "libaio-dev",
+    r"infiniband/": "libibverbs-dev",
+    r"crypt\.h": "libcrypt-dev (libxcrypt in conda)",
+    r"zlib\.h": "zlib1g-dev",
+    r"Eigen/": "libeigen3-dev",
+    r"boost/": "libboost-dev",
+    r"E?GL/": "libgl-dev and libegl-dev",
+    r"(?:stdio|stdlib|assert|features|limits)\.h|bits/|sys/": "the C library's headers (libc6-dev)",
+    r"": "the development package that has it",
+}
+
+LIBRARY_PROVIDERS = {
+    r"cuda$|nvidia-ml": "the driver's library, or use the toolkit's stub in lib64/stubs",
+    r"cudnn": "cuDNN's development files",
+    r"nccl": "NCCL's development files",
+    r"cu[a-z]|nv[A-Za-z]": "the CUDA toolkit's development files (conda has them in lib, not lib64)",
+    r"amdhip|hip|roc|rccl": "that ROCm library's -dev package",
+    r"ascend|hccl|opapi|nnopbase": "the CANN toolkit",
+    r"torch|c10": "a torch build that has it (CPU builds lack the CUDA libraries)",
+    r"python": "this Python's development files",
+    r"stdc\+\+": "libstdc++-N-dev for the gcc that the compiler selects",
+    r"aio$": "libaio-dev",
+    r"": "its development files",
+}
+
+PACKAGE_HINTS = {
+    r"Torch$": "torch.utils.cmake_prefix_path gives torch's prefix.",
+    r"pybind11$": "python -m pybind11 --cmakedir gives its folder.",
+    r"(?i)cudnn": "Many projects read CUDNN_PATH, and need an unversioned libcudnn.so.",
+    r"(?i)hip|roc|rccl|miopen|amd": "ROCm's prefix is usually /opt/rocm.",
+}
+
+SYMBOL_LIBRARIES = {
+    r"__cuda(?:Register(?!Linked)|Unregister|P\w+CallConf)|cuda(?:Malloc|Free|Memcpy|Memset)$": "-lcudart",
+    r"cuda(?:LaunchKernel|GetLastError|GetErrorString|[GS]etDevice(?:Count)?|DeviceSynchronize)$": (
+        "-lcudart"
+    ),
+    r"cu(?:Init|GetError\w+|Ctx[GS]etCurrent|DeviceGet|DriverGetVersion|LaunchKernel)$": "-lcuda",
+    r"cublas(?:Create|Destroy|[SD]gemm)_v2$": "-lcublas",
+    r"__hip(?:Register|Unregister|P\w+CallConf)|hip(?:Malloc|Free|Memcpy)$": "-lamdhip64",
+    r"pthread_": "-pthread",
+    r"dl(?:open|sym|close|error|addr)\b": "-ldl",
+    r"shm_(?:open|unlink)|clock_gettime": "-lrt",
+    r"omp_|GOMP_|__kmpc_": "-fopenmp",
+    r"cblas_|[sdcz]gemm_$": "-lopenblas",
+    r"__gxx_personality|operator (?:new|delete)|std::ios_base::Init|std::cout": "-lstdc++",
+    r"std::(?:experimental::)?filesystem": "-lstdc++fs",
+}
+
+SDK_PREFIXES = {
+    r"p?nccl|NCCL_": "NCCL",
+    r"cudnn|CUDNN_": "cuDNN",
+    r"_*nvJitLink": "nvJitLink",
+    r"nvshmem": "NVSHMEM",
+    r"cublas|CUBLAS": "cuBLAS",
+    r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)|__nv_": "CUDA",
+    r"hip[A-Za-z]|HIP|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen": "ROCm",
+    r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]|(?:ge|gert|atb|op|AscendC|platform_ascendc)::": "CANN",
+    r"xpu_|baidu::xpu|xdnn|bkcl_|xblas": "the XPU runtime",
+    r"mu(?:sa|dnn|blas)|mccl": "MUSA",
+}
+
+_SM = r"(?:sm_?|compute_?)?"
+FIRST_CUDA_FOR_ARCH = {
+    _SM + r"11\.?0": "13.0",
+    _SM + r"(?:10\.?3|12\.?1|1\d\df)": "12.9",
+    _SM + r"(?:10\.?[01]|12\.?0)": "12.8",
+    _SM + r"9\.?0a": "12.0",
+    _SM + r"(?:8\.?9|9\.?0)": "11.8",
+    _SM + r"8\.?7": "11.4",
+    _SM + r"8\.?6": "11.1",
+    _SM + r"8\.?0": "11.0",
+    _SM + r"7\.?5": "10.0",
+    r"native": "11.6",
+}
+CUDA_THAT_DROPPED_ARCH = {
+    _SM + r"2[01]$": "9.0",
+    _SM + r"3[02]$": "11.0",
+    _SM + r"3[57]$": "12.0",
+    _SM + r"(?:[56]\d|7[02])$": "13.0",
+}
+
+TORCH_REPLACEMENTS = {
+    r"AT_CHECK": "TORCH_CHECK",
+    r"THCudaCheck": "C10_CUDA_CHECK",
+    r"THCCeilDiv": "at::ceil_div",
+    r"THCuda(?:Malloc|Free)": "c10::cuda::CUDACachingAllocator::raw_alloc and raw_delete",
+    r"THCState_getCurrentStream": "at::cuda::getCurrentCUDAStream()",
+    r"THC/THCAtomics": "ATen/cuda/Atomic.cuh",
+    r"THC?/": "ATen/ATen.h and ATen/cuda/CUDAContext.h",
+    r"torch\.utils\.ffi": "torch.utils.cpp_extension",
+    r"": "its ATen or c10 equivalent",
+}
+
+FIRST_GCC_FOR_GLIBCXX = {
+    r"GLIBCXX_3\.4\.21|CXXABI_1\.3\.9$": "5",
+    r"GLIBCXX_3\.4\.22": "6",
+    r"GLIBCXX_3\.4\.2[34]|CXXABI_1\.3\.11": "7",
+    r"GLIBCXX_3\.4\.25": "8",
+    r"GLIBCXX_3\.4\.2[678]|CXXABI_1\.3\.12": "9.3",
+    r"GLIBCXX_3\.4\.29|CXXABI_1\.3\.13": "11",
+    r"GLIBCXX_3\.4\.30": "12",
+    r"GLIBCXX_3\.4\.3[12]|CXXABI_1\.3\.14": "13.2",
+    r"GLIBCXX_3\.4\.33|CXXABI_1\.3\.15": "14",
+}
+
+_STRING = re.compile(r"basic_string<char, std::char_traits<char>, std::allocator<char> ?> ?")
+
+
+def shorten(symbol: str) -> str:
+    """A declaration as people write it, cut to fit a summary."""
+    text = _STRING.sub("string ", symbol).replace("string )", "string)").replace(" ,", ",")
+    return text if len(text) <= 200 else text[:197] + "..."

@@ -1,0 +1,84 @@
+"""Finds the few lines of a log that may report a failure, without visiting the others."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from opforge.diagnose.explain.lines import read_line
+
+MAX_LINE_BYTES = 8000
+"""Of a longer line, only this much around the alarming word is read."""
+
+_BEFORE_BYTES = 16000
+_AFTER_BYTES = 12000
+
+_ALARMS = tuple(
+    word.encode()
+    for word in (
+        *("error", "fatal", "fail", "exception", "killed", "terminated", "***", "undefined"),
+        *("unresolved", "cannot ", "can't ", "could not", "couldn't", "unable to", "not found"),
+        *("no such file", "does not", "is not ", "are not ", "not supported", "unsupported"),
+        *("denied", "no space", "quota", "read-only", "of memory", "exhausted", "bad_alloc"),
+        *("mismatch", "no kernel image", "nobinary", "invalid", "not defined", "required"),
+        *("错误", "没有那个", "未定义", "找不到"),
+    )
+)
+"""A line without one of these is never shown to the rules."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A block of the log, `text[start:end]`, with some of the text on either side."""
+
+    text: bytes
+    start: int
+    end: int
+    last: bool
+
+    def alarms(self) -> Iterator[tuple[int, int]]:
+        """The start and end of each alarming line, in order."""
+        lower, stop = self.text.lower(), self.end
+        find, rfind = lower.find, lower.rfind
+        spans: dict[int, tuple[int, int]] = {}
+        for word in _ALARMS:
+            at = find(word, self.start, stop)
+            while at >= 0:
+                end = find(b"\n", at)
+                if end not in spans:
+                    start = rfind(b"\n", 0, at) + 1
+                    if end - start <= MAX_LINE_BYTES:
+                        spans[end] = start, end
+                    else:
+                        spans[end] = _excerpt(lower, start, at, end)
+                at = find(word, end, stop)
+        return iter(sorted(spans.values()))
+
+    def around(self, start: int, end: int) -> tuple[list[bytes], list[bytes]]:
+        before = self.text[max(0, start - _BEFORE_BYTES) : start].split(b"\n")[:-1]
+        after = self.text[end : end + _AFTER_BYTES].split(b"\n")[1:]
+        return before, after
+
+
+def _excerpt(lower: bytes, start: int, alarm: int, end: int) -> tuple[int, int]:
+    at = max(lower.find(b"error: ", start, end), alarm)
+    start = max(start, at - 300)
+    return start, min(end, start + MAX_LINE_BYTES)
+
+
+def windows(blocks: Iterable[bytes]) -> Iterator[Window]:
+    before, block = b"", b""
+    for following in blocks:
+        if len(following) < _AFTER_BYTES and len(block) < 1 << 20:
+            block += following
+            continue
+        if block:
+            text = b"".join((before, block, following[:_AFTER_BYTES]))
+            yield Window(text, len(before), len(before) + len(block), last=False)
+            before = block[-_BEFORE_BYTES:]
+        block = following
+    yield Window(before + block, len(before), len(before) + len(block), last=True)
+
+
+def of_job(job: str, raw_lines: Iterable[bytes]) -> Iterator[str]:
+    """The lines that one job printed. A line without a prefix may be anyone's."""
+    lines = (read_line(raw[:MAX_LINE_BYTES]) for raw in raw_lines)
+    return (line.text for line in lines if line.job == job or not (job and line.job))
