@@ -1,0 +1,87 @@
+"""Makes the copy that was chosen the one that a kernel gets when it is loaded.
+
+The loader satisfies a kernel with any library of the right soname that is in the process already,
+and then prefers LD_LIBRARY_PATH to the kernel's own run path. Loading ours first settles both.
+"""
+
+import ctypes
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from opforge.deps.locate import Dependency, absence, chosen_copy, locate, system_copies
+from opforge.deps.recipe import find_recipe
+from opforge.errors import Unavailable
+
+_RTLD_DI_LINKMAP = 2
+
+
+class _LinkMap(ctypes.Structure):
+    _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
+
+
+def preload(name: str, project_recipes: Mapping[str, Any], needed: Collection[str] = ()) -> Path:
+    """Load a dependency ahead of a kernel, and give the file that the kernel will use.
+
+    `needed` holds the sonames that a kernel built elsewhere asks for. Its copy must have one of
+    them, needs no headers, and may be any that the loader knows. Raises Unavailable.
+    """
+    if not needed:
+        return _load(locate(name, project_recipes))
+    recipe = find_recipe(name, project_recipes)
+    stems = {file.partition(".so")[0] for file in recipe.library}
+    sonames = tuple(soname for soname in needed if soname.partition(".so")[0] in stems)
+    recipe = replace(recipe, library=sonames or recipe.library, header="")
+    if found := chosen_copy(recipe) or next(system_copies(recipe), None):
+        return _load(found)
+    for soname in recipe.library:
+        if path := _open(soname, os.RTLD_NOW):
+            return path
+    raise absence(recipe)
+
+
+def _load(dependency: Dependency) -> Path:
+    library = dependency.library
+    present = _open(_soname(library), os.RTLD_LAZY | os.RTLD_NOLOAD)
+    if present is None:
+        try:
+            ctypes.CDLL(str(library), os.RTLD_NOW)
+        except OSError as error:
+            raise Unavailable(f"cannot load {library}: {error}") from None
+        return library
+    # Unless someone asked for a copy, sharing the framework's is better than holding two.
+    if dependency.chosen_by and present.resolve() != library.resolve():
+        raise Unavailable(
+            f"{dependency.chosen_by} chose {library}, but this process has loaded {present} "
+            f"already; start it with LD_PRELOAD={library}"
+        )
+    return present
+
+
+def _soname(library: Path) -> str:
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.dynamic import DynamicSegment
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        with library.open("rb") as file:
+            for segment in ELFFile(file).iter_segments("PT_DYNAMIC"):
+                assert isinstance(segment, DynamicSegment)
+                for tag in segment.iter_tags("DT_SONAME"):
+                    return str(tag.soname)
+    except (OSError, ELFError) as error:
+        raise Unavailable(f"cannot load {library}: {error}") from None
+    return library.name
+
+
+def _open(soname: str, mode: int) -> Path | None:
+    """The file that the loader gives for a soname."""
+    try:
+        handle = ctypes.c_void_p(ctypes.CDLL(soname, mode)._handle)
+    except OSError:
+        return None
+    link_map = ctypes.POINTER(_LinkMap)()
+    ctypes.CDLL(None).dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map))
+    return Path(os.fsdecode(link_map.contents.name))

@@ -1,0 +1,158 @@
+"""Reads recipes: where a library may be found, and how it is built."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path, PurePath
+from string import Template
+from typing import Any
+
+from opforge import platforms
+from opforge.errors import Error, Unavailable, suggestion
+
+_SHIPPED = Path(__file__).parent / "recipes"
+_PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """docs/dependencies.md describes each field."""
+
+    name: str
+    library: tuple[str, ...] = ()
+    header: str = ""
+    include: tuple[str, ...] = ("include",)
+    variable: str = ""
+    platform: str = ""
+    search: tuple[str, ...] = ()
+    wheels: tuple[str, ...] = ()
+    hint: str = ""
+    source: str = ""
+    branch: str = "HEAD"
+    subfolder: tuple[str, ...] = (".",)
+    prefix: tuple[str, ...] = ()
+    build: tuple[tuple[str, ...], ...] = ()
+    optional_flags: tuple[str, ...] = ()
+    env: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    separators: Mapping[str, str] = field(default_factory=dict)
+
+    def variables(self) -> dict[str, str]:
+        """What $NAME means in this recipe: the environment, then its own defaults."""
+        values = {name: text for name, text in os.environ.items() if text.strip() and name != "SDK"}
+        if self.platform and (home := _sdk_home(self.platform)):
+            values["SDK"] = str(home)
+        for name, defaults in self.env.items():
+            if name not in values and (usable := expand(defaults, values)):
+                values[name] = usable[0]
+        for name in self.separators.keys() & values.keys():
+            items = re.findall(r"[^\s,;]+", values[name])
+            values[name] = self.separators[name].join(items)
+        return values
+
+
+def expand(templates: Iterable[str], values: Mapping[str, str]) -> list[str]:
+    """Those of the templates whose variables are all set, filled in."""
+    return [
+        Template(text).substitute(values)
+        for text in templates
+        if values.keys() >= set(Template(text).get_identifiers())
+    ]
+
+
+def find_recipe(name: str, project_recipes: Mapping[str, Any]) -> Recipe:
+    """A project's table adds a recipe, or changes keys of the shipped one with its name."""
+    if not isinstance(project_recipes, Mapping):
+        raise Error("[tool.opforge.deps] must be a table", found=repr(project_recipes))
+    own = {key.lower(): table for key, table in project_recipes.items()}
+    shipped = {path.stem: path for path in _SHIPPED.glob("*.toml")}
+    key = name.strip().lower()
+    if key not in own and key not in shipped:
+        raise Error(f"there is no recipe for {name!r}", fix=suggestion(key, [*own, *shipped]))
+    where = f"[tool.opforge.deps.{key}]"
+    settings = _parse(tomllib.loads(shipped[key].read_text()), where) if key in shipped else {}
+    for setting, value in _parse(own.get(key, {}), where).items():
+        settings[setting] = settings.get(setting, {}) | value if type(value) is dict else value
+    settings.setdefault("variable", re.sub(r"\W", "_", key).upper() + "_HOME")
+    recipe = Recipe(key, **settings)
+    if problem := _problem(recipe):
+        raise Error(f"{where} {problem}")
+    return recipe
+
+
+def _sdk_home(platform: str) -> Path | None:
+    try:
+        return platforms.get(platform).toolchain().home
+    except Unavailable:
+        return None
+
+
+def _parse(table: Any, where: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise Error(f"{where} must be a table", found=repr(table))
+    known = {each.name.replace("_", "-"): each for each in fields(Recipe)[1:]}
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        if key not in known:
+            raise Error(f"{key!r} is not a key of {where}", fix=suggestion(key, known))
+        try:
+            if key == "build":
+                needs = 'a list of commands, each a list of words: [["make", "install"]]'
+                parsed: Any = tuple(_texts(_typed(words, list)) for words in _typed(value, list))
+            elif key in ("env", "separators"):
+                needs, read = 'a table such as { NAME = "text" }', _texts if key == "env" else _text
+                parsed = {name: read(item) for name, item in _typed(value, dict).items()}
+            elif known[key].type is str:
+                needs = "a string"
+                parsed = _text(value)
+            else:
+                needs = "a string, or a list of strings"
+                parsed = _texts(value)
+        except TypeError:
+            raise Error(
+                f"{key} under {where} is not valid", needs=needs, found=repr(value)
+            ) from None
+        settings[known[key].name] = parsed
+    return settings
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError
+    return value
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise TypeError
+    return value
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(_text, value if isinstance(value, list) else [value]))
+
+
+def _problem(recipe: Recipe) -> str | None:
+    if not _PLAIN_NAME.fullmatch(recipe.name):
+        return "needs a name of letters, digits and _ . + -"
+    if not recipe.library or not all(map(_PLAIN_NAME.fullmatch, recipe.library)):
+        return f'needs the library\'s file name, such as library = "lib{recipe.name}.so"'
+    if not all(recipe.build) or (recipe.source and not recipe.build):
+        return 'needs commands to build its source, such as build = [["make", "install"]]'
+    for name in (recipe.variable, *recipe.env, *recipe.separators):
+        if not _VARIABLE.fullmatch(name):
+            return f"has {name!r} as the name of a variable"
+    words = [word for command in recipe.build for word in command]
+    defaults = [text for texts in recipe.env.values() for text in texts]
+    for text in (*recipe.search, *recipe.prefix, *words, *defaults):
+        if not Template(text).is_valid():
+            return f"has a stray $ in {text!r}; write $$ for a dollar sign"
+    for text in (*recipe.search, *recipe.prefix):
+        if not text.startswith(("/", "~", "$")):
+            return f"has the relative folder {text!r}; start it with /, ~ or a $VARIABLE"
+    for text in (*recipe.subfolder, *recipe.include, *recipe.wheels):
+        if PurePath(text).is_absolute() or ".." in PurePath(text).parts:
+            return f"has {text!r} where a folder inside another is needed"
+    return None

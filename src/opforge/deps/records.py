@@ -1,0 +1,77 @@
+"""What is remembered: each prefix's finished builds, and each environment's chosen one."""
+
+import hashlib
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from opforge.deps.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Record:
+    commit: str
+    options: dict[str, Any]
+    files: dict[str, str]
+    """The digest of each file that the build put under the prefix."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+
+def record_path(name: str) -> Path:
+    """From the prefix."""
+    return Path("share/opforge/deps", f"{name}.json")
+
+
+def read_record(prefix: Path, name: str) -> Record | None:
+    try:
+        record = Record(**json.loads((prefix / record_path(name)).read_bytes()))
+        inside = not any(file.startswith("/") or ".." in Path(file).parts for file in record.files)
+    except (OSError, ValueError, TypeError, AttributeError):
+        return None
+    return record if inside and isinstance(record.files, dict) else None
+
+
+def digest(path: Path) -> str | None:
+    """Of a file's contents or a link's target. None if it is neither."""
+    try:
+        if path.is_symlink():
+            return f"link to {os.readlink(path)}"
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+def state_folder(recipe: Recipe) -> Path:
+    """Each Python environment has its own, as it has its own packages."""
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = os.path.expanduser(os.environ.get("OPFORGE_CACHE_DIR") or f"{cache}/opforge")
+    # Two projects may use one name for different libraries.
+    key = hashlib.sha256(json.dumps([sys.prefix, recipe.library]).encode()).hexdigest()[:12]
+    return Path(root, "deps", f"{recipe.name}-{key}").absolute()
+
+
+def chosen_prefix(recipe: Recipe) -> Path | None:
+    try:
+        return (state_folder(recipe) / "chosen").readlink()
+    except OSError:
+        return None
+
+
+def choose(recipe: Recipe, prefix: Path | None) -> None:
+    """Make kernels link the build in this prefix or, with None, the system's copy."""
+    link = state_folder(recipe) / "chosen"
+    if prefix == chosen_prefix(recipe):
+        return
+    if prefix is None:
+        link.unlink(missing_ok=True)
+    else:
+        new = link.with_name(f"chosen-{os.getpid()}")
+        new.unlink(missing_ok=True)
+        new.symlink_to(prefix)
+        new.replace(link)
