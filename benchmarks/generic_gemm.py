@@ -1,0 +1,61 @@
+"""gemm + bias + GELU beside PyTorch's three ways: python benchmarks/generic_gemm.py [DEVICE]"""
+
+import functools
+import sys
+
+import torch
+from torch.nn import functional
+
+import opforge
+from opforge import ops
+from opforge.quality.cases import open_device
+from opforge.quality.timing import Candidate, describe_machine, measure
+
+
+def eager(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
+
+
+def fused(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
+
+
+def ours(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return ops.generic_gemm(x, weight, bias, trans_b=True, activation="gelu")
+
+
+def main() -> None:
+    device = open_device(sys.argv[1] if len(sys.argv) > 1 else None)
+    peers, kinds = {"eager": eager}, ["vendor"]
+    if device.type == "cpu":
+        cases = [(dtype, rows, 512, 1792) for dtype in ("float32", "bfloat16") for rows in (256, 1)]
+    else:
+        peers |= {"fused": fused, "torch.compile": torch.compile(eager, dynamic=False)}
+        kinds.append("portable")
+        cases = [("bfloat16", rows, 4096, 14336) for rows in (8192, 16, 1)]
+        cases.append(("bfloat16", 1, 512, 512))  # So small that the host's cost is all there is.
+
+    print(describe_machine(device))
+    for dtype, rows, depth, columns in cases:
+        x, weight, bias = (
+            torch.randn(shape, dtype=getattr(torch, dtype), device=device)
+            for shape in ((rows, depth), (columns, depth), (columns,))
+        )
+        args = x, weight * depth**-0.5, bias
+        candidates = {name: Candidate(functools.partial(f, *args)) for name, f in peers.items()}
+        for kind in kinds:
+            policy = functools.partial(opforge.policy, prefer=kind, strict=True)
+            candidates[f"ours, {kind}"] = Candidate(functools.partial(ours, *args), policy)
+        timings = measure(candidates, device, rounds=5 if device.type == "cpu" else 21)
+        best_us = min(timings[name].median_us for name in peers)
+        print(f"\n{dtype} {rows} x {depth} x {columns}")
+        print(f"  {'':16}{'median us':>10}{'spread':>8}{'/ best peer':>13}{'wall us':>10}")
+        for name, timing in timings.items():
+            print(
+                f"  {name:16}{timing.median_us:10.1f}{timing.spread:8.1%}"
+                f"{timing.median_us / best_us:13.3f}{timing.wall_us:10.1f}"
+            )
+
+
+if __name__ == "__main__":
+    main()
