@@ -80,6 +80,8 @@ class Platform(ABC):
     torch_package: str | None = None
     """The package that adds that device, where PyTorch itself lacks it."""
     dlpack_device: int
+    sdk: str = ""
+    """The SDK's name, as messages give it. Empty if the platform has none."""
     job_memory_bytes: int = 1 << 30
     """What one compiler process may need."""
     compiler_variables: tuple[str, ...] = ()

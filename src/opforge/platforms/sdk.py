@@ -21,8 +21,6 @@ from opforge.platforms.tools import QUICK_S, host_compiler, run
 
 
 class SdkPlatform(Platform):
-    sdk: str
-    """The SDK's name, as messages give it."""
     home_variables: tuple[str, ...]
     """The first that is set names the SDK."""
     usual_homes: tuple[str, ...]
