@@ -11,7 +11,7 @@ _SCALARS = {
     Kind.INTS: ("Ints", "Ints({})"),
 }
 
-# The C++ keywords and macros that are fine names in Python. Such a field gets a trailing underscore.
+# C++ keywords and macros that are fine names in Python. Such a field gets a trailing underscore.
 _RESERVED_TEXT = """
     alignas alignof asm auto bitand bitor bool case catch char compl concept const constexpr default
     delete do double enum errno explicit export extern false float friend goto inline int long

@@ -90,7 +90,7 @@ def make_recipe(
     searched = {"_opforge": INCLUDE} | {f"_include{i}": path for i, path in enumerate(include)}
     include_links = {"_source": source.parent, **searched}
     library_links = {f"_lib{i}": path for i, path in enumerate(library_dirs)}
-    # The source is included from a stub because drivers resolve the path of the file they are given.
+    # A stub includes the source, because drivers resolve the path of the file they are given.
     stub = f"{contract.name}_kernel{source.suffix}"
     files = {"op.h": generate_header(contract), stub: f'#include "_source/{source.name}"\n'}
     compile_command = (

@@ -27,7 +27,8 @@ class BuildOptions:
 
     def __add__(self, other: "BuildOptions") -> "BuildOptions":
         joined = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)}
-        return BuildOptions(**joined | {"archs": other.archs or self.archs})
+        joined["archs"] = other.archs or self.archs
+        return BuildOptions(**joined)
 
 
 @dataclass(frozen=True)

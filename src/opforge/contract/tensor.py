@@ -34,7 +34,7 @@ class SymbolicShape(tuple[Size, ...]):
         item = super().__getitem__(index)
         return SymbolicShape(item) if isinstance(index, slice) else item
 
-    def __add__(self, other: tuple[Size, ...]) -> "SymbolicShape":  # type: ignore[override]
+    def __add__(self, other: tuple[Size, ...]) -> "SymbolicShape":
         return SymbolicShape((*self, *other))
 
     __hash__ = tuple.__hash__

@@ -1,5 +1,6 @@
 """Presents a project's operators as the functions of a Python module."""
 
+import importlib
 import os
 import sys
 import threading
@@ -27,6 +28,11 @@ def present(project: Project, operators: dict[str, registry.Operator]) -> Module
     module = ModuleType(project.package, f"The operators in {project.root}.")
     _Exports(module, operators)
     return module
+
+
+def library() -> Any:
+    """The built-in library, found at run time as any other project would be."""
+    return importlib.import_module("opforge.ops")
 
 
 def export(package: str) -> None:
@@ -81,7 +87,7 @@ class _Exports:
         return vars(self._module)[name]
 
     def _bind_all(self) -> dict[str, Error]:
-        """All, because a saved or cached graph looks operators up in torch.ops without asking us."""
+        """All, because a saved or cached graph finds operators in torch.ops without asking us."""
         errors = {}
         with self._lock:
             for name, operator in self._operators.items():
@@ -93,7 +99,7 @@ class _Exports:
         return errors
 
 
-def _bind(operator: registry.Operator, module: ModuleType) -> Callable[..., Any]:
+def _bind(operator: registry.Operator, module: ModuleType) -> Any:
     try:
         from opforge.frameworks.torch.binding import Binding
     except ModuleNotFoundError as error:

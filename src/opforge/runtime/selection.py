@@ -44,9 +44,11 @@ def select(operator: Operator, call: Call, policy: Policy) -> tuple[Implementati
     if winner is None:
         rejected = _reasons(operator, call, policy, None, declined)
         first = policy.order(operator.package, operator.name)[0]
-        subject = f"the policy is strict, and its first choice, {first}, cannot"
+        subject = "no implementation can"
+        if policy.strict:
+            subject = f"the policy is strict, and its first choice, {first}, cannot"
         raise Error(
-            f"{operator.name}: {subject if policy.strict else 'no implementation can'} take this call",
+            f"{operator.name}: {subject} take this call",
             needs=operator.folder.contract.describe(call.values),
             found="\n".join(f"{name}: {reason}" for name, reason in rejected.items())
             or f"no implementation in {operator.folder.path}",

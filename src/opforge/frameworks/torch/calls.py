@@ -68,7 +68,7 @@ def describe_call(contract: Contract, args: Sequence[Any]) -> tuple[Call, Place]
 
 def _is_symbolic(value: Any) -> bool:
     items = value if isinstance(value, list | tuple) else (value,)
-    traced = (*_SYMBOLIC, torch.Tensor) if torch.jit.is_tracing() else _SYMBOLIC
+    traced = (*_SYMBOLIC, torch.Tensor) if torch._C._is_tracing() else _SYMBOLIC
     return any(isinstance(item, traced) for item in items)
 
 

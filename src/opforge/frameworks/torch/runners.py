@@ -100,7 +100,7 @@ def _careful_runner(contract: Contract, impl: str, launch: Runner, copies: list[
             length, (bound, *rest) = int(size), results[index].shape
             if not 0 <= length <= bound:
                 raise KernelError(
-                    f"{contract.name}: {impl} reported an impossible {contract.outputs[index]}_size",
+                    f"{contract.name}: {impl} reported an impossible length",
                     needs=f"0 to {bound}",
                     found=str(length),
                 )
@@ -117,7 +117,7 @@ def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _function_runner(contract: Contract, impl: str, function: Runner, call: Call) -> Runner:
-    """Holds a function's outputs to the contract: new, contiguous, of the stated shape and dtype."""
+    """Holds a function's outputs to the contract: new, contiguous, and as it states them."""
     expected = [(spec.shape, TORCH_DTYPES[spec.dtype], spec.bounded) for spec in call.outputs]
 
     def fits(output: Any, shape: tuple[int, ...], dtype: torch.dtype, bounded: bool) -> bool:
@@ -145,13 +145,17 @@ def _function_runner(contract: Contract, impl: str, function: Runner, call: Call
     return run
 
 
+def _shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
+
+
 def _standalone(output: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor:
     if (
         not output.is_contiguous()
         or output.storage_offset()
         or output.is_neg()
         or output.is_conj()
-        or any(torch._C._is_alias_of(output, other) for other in others)
+        or any(_shares_memory(output, other) for other in others)
     ):
         return _fresh_copy(output)
     # Autograd would forbid later in-place edits of a view.

@@ -62,6 +62,37 @@ __device__ void store(T* address, const Pack<T, Size>& pack) {
   *reinterpret_cast<Pack<T, Size>*>(address) = pack;
 }
 
+// A Pack as whole words, for one that is loaded long before it is used. The compiler splits a
+// Pack of 16-bit elements as soon as it arrives, which makes the thread wait for it there.
+template <typename T, int Size>
+struct Packed {
+  Pack<uint32_t, sizeof(T) * Size / 4> words;
+
+  __device__ void load(const T* address) {
+    words = *reinterpret_cast<const decltype(words)*>(address);
+  }
+  __device__ Pack<T, Size> unpack() const {
+    Pack<T, Size> pack;
+#pragma unroll
+    for (int i = 0; i < Size; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        pack[i] = bit_cast<T>(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16));
+      } else {
+        pack[i] = bit_cast<T>(words[i]);
+      }
+    }
+    return pack;
+  }
+};
+
+template <typename T>
+struct Packed<T, 1> {
+  T item;
+
+  __device__ void load(const T* address) { item = *address; }
+  __device__ Pack<T, 1> unpack() const { return {item}; }
+};
+
 // Whether every row of the tensor starts on 16 bytes and holds whole widest packs.
 inline bool packable(const Input& tensor) {
   if (!tensor) return true;

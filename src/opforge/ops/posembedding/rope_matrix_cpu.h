@@ -9,8 +9,6 @@
 
 namespace simd = opforge::simd;
 
-constexpr int max_width = 1024;
-
 struct Term {
   int32_t lane[simd::max_lanes];
   float weight[simd::max_lanes];

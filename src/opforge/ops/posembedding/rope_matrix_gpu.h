@@ -16,22 +16,20 @@ struct alignas(8) Source {
   float weight;
 };
 
-template <int N>
-struct Count {
-  static constexpr int value = N;
-};
-
 constexpr int block_threads = 256;
-constexpr int heads_at_once = 4;
+// On an H100 at 1 x 24 x 28800 x 128, groups of 4 to 8 heads are level, and 2 is 3% slower.
+constexpr int group_heads = 4;
 
+// Also copies the matrix into dense[from][to], so that both directions read it the same way.
 template <typename T>
-__global__ void find_sources(Operands<T> in, Source* __restrict__ sources) {
+__global__ void find_sources(Operands<T> in, Source* __restrict__ sources, T* __restrict__ dense) {
   const int to = blockIdx.x * blockDim.y + threadIdx.y;
   // With one non-zero entry, the sums of the entries and of their indices are its own.
   float count = 0.0f, column = 0.0f, weight = 0.0f;
 #pragma unroll 4
   for (int k = threadIdx.x; k < (to < in.width ? in.width : 0); k += gpu::lane_group) {
-    const float entry = in.matrix[k * in.from_stride + to * in.to_stride];
+    const T entry = in.matrix[k * in.from_stride + to * in.to_stride];
+    dense[k * in.width + to] = entry;
     if (entry != 0.0f) count += 1.0f, column += k, weight += entry;
   }
   count = gpu::group_sum(count), column = gpu::group_sum(column), weight = gpu::group_sum(weight);
@@ -40,7 +38,7 @@ __global__ void find_sources(Operands<T> in, Source* __restrict__ sources) {
   }
 }
 
-// One thread's columns, for heads_at_once heads.
+// One thread's pack of columns, for a group of heads.
 template <typename T, int Size, Direction direction>
 struct Columns {
   using Pack = gpu::Pack<T, Size>;
@@ -50,66 +48,68 @@ struct Columns {
   T* out;
   int64_t x_stride, out_stride;  // From head to head.
   int column, heads;
-  Pack cos;
+  Pack cosines, sines;
 
-  // Stores x * cos + moved(head, own pack)[i] * factor[i] for each head.
-  template <int Unroll, typename Moved>
-  __device__ void rotate(const float (&factor)[Size], Moved moved) const {
-#pragma unroll 1
-    for (int first = 0; first < heads; first += Unroll) {
-      Pack own[Unroll], other[Unroll];
+  // A short group repeats its first head, which keeps the loads free of branches.
+  __device__ const T* row(int head) const { return x + (head < heads ? head : 0) * x_stride; }
+
+  template <typename Term>
+  __device__ void finish(int head, Pack own, Term term) const {
 #pragma unroll
-      for (int h = 0; h < Unroll; ++h) {
-        const T* row = x + (first + h < heads ? first + h : first) * x_stride;
-        own[h] = gpu::load<Size>(row + column);
-        other[h] = moved(row, own[h]);
-      }
+    for (int i = 0; i < Size; ++i) own[i] = fmaf(own[i], cosines[i], term(i));
+    if (head < heads) gpu::store(out + head * out_stride + column, own);
+  }
+
+  // moved(row, own pack) gives the pack of the columns' sources in that row.
+  template <typename Moved>
+  __device__ void permute(const Pack (&own)[group_heads], const gpu::Pack<Source, Size>& from,
+                          Moved moved) const {
+    const Pack scales = forward ? sines : moved(sin, sines);
+    float factor[Size];
 #pragma unroll
-      for (int h = 0; h < Unroll; ++h) {
+    for (int i = 0; i < Size; ++i) factor[i] = scales[i] * from[i].weight;
 #pragma unroll
-        for (int i = 0; i < Size; ++i) own[h][i] = fmaf(own[h][i], cos[i], other[h][i] * factor[i]);
-        if (first + h < heads) gpu::store(out + (first + h) * out_stride + column, own[h]);
-      }
+    for (int head = 0; head < group_heads; ++head) {
+      const Pack other = moved(row(head), own[head]);
+      finish(head, own[head], [&](int i) { return other[i] * factor[i]; });
     }
   }
 
-  __device__ void multiply(const Operands<T>& in) const {
+  // Two heads share each load of the matrix. More would cost the other paths their registers.
+  __device__ void multiply(const T* dense, int width) const {
 #pragma unroll 1
-    for (int head = 0; head < heads; ++head) {
-      const T* row = x + head * x_stride;
-      float sums[Size] = {};
+    for (int head = 0; head < heads; head += 2) {
+      float sums[2][Size] = {};
 #pragma unroll 1
-      for (int k = 0; k < in.width; k += Size) {
-        const Pack values = gpu::load<Size>(row + k), sines = gpu::load<Size>(sin + k);
+      for (int k = 0; k < width; k += Size) {
+        const Pack values[2] = {gpu::load<Size>(row(head) + k), gpu::load<Size>(row(head + 1) + k)};
+        const Pack scales = gpu::load<Size>(sin + k);
 #pragma unroll
         for (int a = 0; a < Size; ++a) {
-          // A pack of the matrix runs along the outputs going forward, along the inputs going back.
-          const Pack entries =
-              gpu::load<Size>(forward ? in.matrix + (k + a) * in.from_stride + column
-                                      : in.matrix + (column + a) * in.to_stride + k);
+          const Pack entries = gpu::load<Size>(dense + (k + a) * width + column);
 #pragma unroll
-          for (int b = 0; b < Size; ++b) {
-            if (forward) sums[b] = fmaf(values[a], entries[b], sums[b]);
-            if (!forward) sums[a] = fmaf(values[b] * sines[b], entries[b], sums[a]);
+          for (int h = 0; h < 2; ++h) {
+            const float value = forward ? float(values[h][a]) : values[h][a] * scales[a];
+#pragma unroll
+            for (int i = 0; i < Size; ++i) sums[h][i] = fmaf(value, entries[i], sums[h][i]);
           }
         }
       }
-      Pack own = gpu::load<Size>(row + column);
-      const Pack sines = gpu::load<Size>(sin + column);
 #pragma unroll
-      for (int i = 0; i < Size; ++i) {
-        own[i] = fmaf(own[i], cos[i], forward ? sums[i] * sines[i] : sums[i]);
+      for (int h = 0; h < 2; ++h) {
+        finish(head + h, gpu::load<Size>(row(head + h) + column),
+               [&](int i) { return forward ? sums[h][i] * sines[i] : sums[h][i]; });
       }
-      gpu::store(out + head * out_stride + column, own);
     }
   }
 };
 
 // Blocks that share a position's tables are neighbours, so all but the first find them in L2.
 template <typename T, int Size, Direction direction>
-__global__ __launch_bounds__(block_threads,
-                             4) void rotate(Operands<T> in, const Source* __restrict__ sources,
-                                            unsigned groups, int group_heads, unsigned tiles) {
+__global__ __launch_bounds__(block_threads, 3) void rotate(Operands<T> in,
+                                                           const Source* __restrict__ sources,
+                                                           const T* __restrict__ dense,
+                                                           unsigned groups, unsigned tiles) {
   using Pack = gpu::Pack<T, Size>;
   const unsigned group = blockIdx.x % groups, tile = blockIdx.x / groups % tiles;
   const int64_t batch = blockIdx.x / groups / tiles, head = int64_t{group} * group_heads;
@@ -126,38 +126,36 @@ __global__ __launch_bounds__(block_threads,
       in.length * in.width,
       column,
       static_cast<int>(opforge::clamp(in.heads - head, 0, group_heads)),
-      gpu::load<Size>(in.cos + position * in.cos_stride + column)};
-  const Pack own_sines = gpu::load<Size>(columns.sin + column);
+      gpu::load<Size>(in.cos + position * in.cos_stride + column),
+      gpu::load<Size>(in.sin + position * in.sin_stride + column)};
+  // Asked for before the sources are known, so that the two waits overlap.
+  Pack own[group_heads];
+#pragma unroll
+  for (int h = 0; h < group_heads; ++h) own[h] = gpu::load<Size>(columns.row(h) + column);
   const gpu::Pack<Source, Size> from = gpu::load<Size>(sources + column);
 
-  bool dense = false, shifted = from[0].column % Size == 0, swapped = Size > 1;
+  bool several = false, shifted = from[0].column % Size == 0, swapped = Size > 1;
 #pragma unroll
   for (int i = 0; i < Size; ++i) {
-    dense |= from[i].column < 0;
+    several |= from[i].column < 0;
     shifted &= from[i].column == from[0].column + i;
     swapped &= from[i].column == column + (i ^ 1);
   }
-  if (dense) return columns.multiply(in);
-
-  const auto run = [&](auto unroll, auto moved) {
-    const Pack sines = direction == Direction::forward ? own_sines : moved(columns.sin, own_sines);
-    float factor[Size];
-#pragma unroll
-    for (int i = 0; i < Size; ++i) factor[i] = sines[i] * from[i].weight;
-    columns.template rotate<decltype(unroll)::value>(factor, moved);
-  };
-  if (shifted) {  // Halves.
-    run(Count<heads_at_once>{},
-        [&](const T* row, const Pack&) { return gpu::load<Size>(row + from[0].column); });
+  if (several) {
+    columns.multiply(dense, in.width);
+  } else if (shifted) {  // Halves.
+    columns.permute(own, from, [&](const T* row, const Pack&) {
+      return gpu::load<Size>(row + from[0].column);
+    });
   } else if (swapped) {  // Interleaved pairs.
-    run(Count<heads_at_once>{}, [](const T*, const Pack& own) {
+    columns.permute(own, from, [](const T*, const Pack& mine) {
       Pack other;
 #pragma unroll
-      for (int i = 0; i < Size; ++i) other[i] = own[(i ^ 1) % Size];
+      for (int i = 0; i < Size; ++i) other[i] = mine[(i ^ 1) % Size];
       return other;
     });
   } else {
-    run(Count<2>{}, [&](const T* row, const Pack&) {
+    columns.permute(own, from, [&](const T* row, const Pack&) {
       Pack other;
 #pragma unroll
       for (int i = 0; i < Size; ++i) other[i] = row[from[i].column];
@@ -166,26 +164,26 @@ __global__ __launch_bounds__(block_threads,
   }
 }
 
-template <typename T, Direction direction, Input Args::* input>
+template <typename T, Direction direction, Input Args::*input>
 struct Rotation {
   static constexpr bool strided = true;
   decltype(&rotate<T, 1, direction>) kernel;
-  int64_t groups, group_heads, tiles, blocks;
+  int64_t groups, tiles, blocks;
 
   Status plan(const Args& args, Plan& plan) {
     const Input& x = args.*input;
     OPFORGE_TRY(require_dense_rows(args, x, plan));
     if (x.numel() == 0) return ok;
-    const bool packed = gpu::packable(x) && gpu::packable(args.matrix) && gpu::packable(args.sin) &&
-                        gpu::packable(args.cos);
+    const int64_t width = x.size(3);
+    if (width > max_width) return plan.decline("takes rows of at most %d", max_width);
+    const bool packed = gpu::packable(x) && gpu::packable(args.sin) && gpu::packable(args.cos);
     kernel = packed ? rotate<T, gpu::widest<T>, direction> : rotate<T, 1, direction>;
-    const int64_t items = x.size(2) * x.size(3) / (packed ? gpu::widest<T> : 1);
+    const int64_t items = x.size(2) * width / (packed ? gpu::widest<T> : 1);
     tiles = opforge::ceil_div(items, block_threads);
-    group_heads = heads_at_once;
     groups = opforge::ceil_div(x.size(1), group_heads);
     blocks = x.size(0) * tiles * groups;
     if (items > INT32_MAX || blocks > INT32_MAX) return plan.decline("has too large a grid");
-    plan.set_workspace(x.size(3) * sizeof(Source));
+    plan.set_workspace(width * sizeof(Source) + width * width * sizeof(T));
     return ok;
   }
 
@@ -193,9 +191,9 @@ struct Rotation {
     if (blocks == 0) return ok;
     const Operands<T> in(args, args.*input, direction);
     Source* sources = context.workspace<Source>();
+    T* dense = reinterpret_cast<T*>(sources + in.width);
     OPFORGE_TRY(gpu::launch(context, find_sources<T>, opforge::ceil_div(in.width, 4),
-                            dim3(gpu::lane_group, 4), in, sources));
-    return gpu::launch(context, kernel, blocks, block_threads, in, sources, groups, group_heads,
-                       tiles);
+                            dim3(gpu::lane_group, 4), in, sources, dense));
+    return gpu::launch(context, kernel, blocks, block_threads, in, sources, dense, groups, tiles);
   }
 };

@@ -6,6 +6,8 @@
 
 #include "op.h"
 
+constexpr int max_width = 1024;
+
 enum class Direction { forward, backward };
 
 template <typename T>
