@@ -1,13 +1,17 @@
 import dataclasses
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from opforge.build.builder import Builder, Outcome
-from opforge.build.project import open_project
-from opforge.build.recipe import Recipe
+from opforge.build.project import Project, open_project
 from opforge.cli.options import Json, Operators, ProjectPath
 from opforge.cli.output import print_error, print_json, say
+from opforge.errors import Error
+
+_PLUGINS = "mindspore"
+"""Selects a project's plugins, as a platform's name selects its kernels."""
 
 
 def command(
@@ -23,10 +27,7 @@ def command(
     op: Operators = None,
     json: Json = False,
 ) -> None:
-    """Build the kernels for every platform whose toolchain is found."""
-
-    def started(recipe: Recipe) -> None:
-        say(f"building {recipe.name} for {recipe.platform.name} ...", stderr=True)
+    """Build the kernels for every platform whose toolchain is found, and any MindSpore plugins."""
 
     def finished(outcome: Outcome) -> None:
         if not json and outcome.status != "skipped":
@@ -35,9 +36,17 @@ def command(
             say(f"{outcome.status:8} {outcome.name} for {outcome.platform}{archs}{took}")
 
     opened = open_project(project)
-    outcomes = Builder(started).build_project(
-        opened, platform or (), arch or (), op or (), finished
-    )
+    named = platform or []
+    for_kernels = [name for name in named if name.strip().lower() != _PLUGINS]
+    wants_plugins = len(for_kernels) < len(named)
+    outcomes = []
+    if for_kernels or not named:
+        builder = Builder(lambda recipe: _started(recipe.name, recipe.platform.name))
+        outcomes = builder.build_project(opened, for_kernels, arch or (), op or (), finished)
+    if wants_plugins or not (named or op):
+        for outcome in _build_plugins(opened, required=wants_plugins):
+            finished(outcome)
+            outcomes.append(outcome)
     if json:
         print_json({"targets": [dataclasses.asdict(outcome) for outcome in outcomes]})
     elif not outcomes:
@@ -50,3 +59,19 @@ def command(
     for reason in failures:
         print_error(reason)
     raise typer.Exit(1 if failures else 0)
+
+
+def _started(name: str, platform: str) -> None:
+    say(f"building {name} for {platform} ...", stderr=True)
+
+
+def _build_plugins(project: Project, required: bool) -> Iterator[Outcome]:
+    if not project.settings.sections.get("plugins"):
+        if required:
+            raise Error(f"{project.package} has no plugin", needs="[tool.opforge.plugins.NAME]")
+        return
+    from opforge.build.plugins import build_plugins  # Other projects do not pay for the import.
+
+    for outcome in build_plugins(project, lambda name: _started(name, _PLUGINS)):
+        missed = required and outcome.status == "skipped"
+        yield dataclasses.replace(outcome, status="failed") if missed else outcome

@@ -1,0 +1,122 @@
+"""Builds a plugin that is a CMake project. Its every target gets MindSpore's settings."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from opforge.build.plugins.settings import Plugin
+from opforge.build.plugins.workshop import (
+    LINK_FLAGS,
+    MINDSPORE,
+    OPTIMISATION,
+    PROJECT,
+    StepFailed,
+    Workshop,
+)
+from opforge.diagnose.abi.elf import Elf
+from opforge.errors import Error
+
+_API = ".cmake/api/v1"
+
+
+def find_cmake() -> str:
+    """Where both exist, as on CentOS 7, `cmake` is version 2."""
+    if path := shutil.which("cmake3") or shutil.which("cmake"):
+        return path
+    raise Error("neither cmake nor cmake3 is on PATH", fix="pip install cmake")
+
+
+def project_files(plugin: Plugin, home: Path) -> list[str]:
+    """The names of its sources. A new one changes what file(GLOB) finds."""
+    folder = home / str(plugin.cmake)
+    if not (folder / "CMakeLists.txt").is_file():
+        raise Error(f"the plugin {plugin.name} names {folder}, which has no CMakeLists.txt")
+    names = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        if "CMakeCache.txt" in files:  # Someone's build folder.
+            folders.clear()
+        names += [f"{parent}/{name}" for name in files if name.endswith((".c", ".cc", ".cpp"))]
+    return sorted(names)
+
+
+def build_cmake(shop: Workshop) -> tuple[Path, set[str]]:
+    """The library, and the files that went into it."""
+    cmake, build = find_cmake(), shop.folder / "build"
+    source = shop.folder / PROJECT / str(shop.plugin.cmake)
+    (build / _API / "query").mkdir(parents=True)
+    for query in ("codemodel-v2", "cmakeFiles-v1"):
+        (build / _API / "query" / query).touch()
+    (shop.folder / "mindspore.cmake").write_text(_preamble(shop))
+
+    variables = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_CXX_FLAGS_RELEASE": OPTIMISATION,
+        "CMAKE_CXX_STANDARD": "17",
+        "CMAKE_POSITION_INDEPENDENT_CODE": "ON",
+        "CMAKE_SKIP_RPATH": "ON",
+        "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or "",
+        "CMAKE_PROJECT_INCLUDE": shop.folder / "mindspore.cmake",
+        "MINDSPORE_ROOT": shop.folder / MINDSPORE,
+        "MINDSPORE_VERSION": shop.installation.version,
+    }
+    generator, native = "Unix Makefiles", []
+    if shutil.which("ninja"):
+        generator, native = "Ninja", ["--", "-d", "keepdepfile"]
+    settings = (f"-D{name}={value}" for name, value in variables.items())
+    shop.run([cmake, "-S", str(source), "-B", str(build), "-G", generator, *settings])
+    shop.run([cmake, "--build", str(build), "--parallel", str(shop.jobs), *native])
+
+    scripts = (
+        os.path.join(reply["paths"]["source"], each["path"])
+        for reply in _replies(build, "cmakeFiles")
+        for each in reply["inputs"]
+    )
+    read = shop.prerequisites(build.rglob("*.o.d")) | shop.outside(scripts)
+    return _plugin_library(build), read
+
+
+def _preamble(shop: Workshop) -> str:
+    """What CMake runs after the project() line."""
+
+    def folders(names: Iterable[str]) -> list[str]:
+        return [str(shop.folder / name) for name in names]
+
+    commands = {
+        "add_compile_definitions(": shop.installation.definitions(),
+        "add_compile_options(": [f"-ffile-prefix-map={shop.folder}=.", *shop.plugin.flags],
+        "include_directories(BEFORE ": folders(shop.own_include),
+        "include_directories(SYSTEM ": folders(shop.system_include),
+        "add_link_options(": list(LINK_FLAGS),
+        "link_directories(": folders([f"{MINDSPORE}/lib"]),
+        "link_libraries(": shop.libraries,
+    }
+    lines = (f"{start}{' '.join(map(_quoted, words))})" for start, words in commands.items())
+    return "\n".join(["include_guard(GLOBAL)", *lines, ""])
+
+
+def _quoted(word: str) -> str:
+    return '"' + re.sub(r'([\\"$;])', r"\\\1", word) + '"'
+
+
+def _replies(build: Path, kind: str) -> list[Any]:
+    return [json.loads(path.read_bytes()) for path in (build / _API / "reply").glob(f"{kind}-*")]
+
+
+def _plugin_library(build: Path) -> Path:
+    libraries = [
+        build / target["artifacts"][0]["path"]
+        for target in _replies(build, "target")
+        if target["type"] in ("SHARED_LIBRARY", "MODULE_LIBRARY")
+    ]
+    plugins = [p for p in libraries if p.is_file() and "CreatePlugin" in Elf(p).symbols.exported]
+    if len(plugins) != 1:
+        raise StepFailed(
+            "error: the CMake project must make one shared library with "
+            f"EXPORT_CUSTOM_PASS_PLUGIN, and it makes {len(plugins)}"
+        )
+    return plugins[0]

@@ -1,0 +1,78 @@
+"""Plugins in a wheel: each library, beside a record of the MindSpore that it was built for."""
+
+import json
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from opforge.build import inputs
+from opforge.build.cache import cache_root
+from opforge.build.manifest import FOLDER
+from opforge.build.plugins.builder import build_plugins
+from opforge.build.plugins.installation import Abi, Installation, find_installation
+from opforge.build.plugins.settings import Plugin, read_plugins
+from opforge.build.project import Project
+from opforge.errors import BuildError, Error
+
+_FOLDER = f"{FOLDER}/plugins"
+
+
+def pack_plugins(project: Project) -> dict[str, Path]:
+    """Build the plugins, and give the files to pack by their paths inside the package."""
+    plugins, files = read_plugins(project), {}
+    for outcome in build_plugins(project, lambda name: _say(f"building the plugin {name} ...")):
+        name = outcome.name
+        if outcome.path is not None:
+            _say(f"{outcome.status} the plugin {name}")
+            files[f"{_FOLDER}/{name}.so"] = outcome.path
+            files[f"{_FOLDER}/{name}.json"] = _record(outcome.path, find_installation().abi)
+        elif outcome.status == "skipped":
+            _say(f"skipped the plugin {name}: {outcome.reason}")
+        elif plugins[name].optional:
+            _say(f"WARNING: the optional plugin {name} FAILED, and the wheel will not have it")
+            _say(f"WARNING: {outcome.reason}")
+        else:
+            raise BuildError(f"no wheel was made, because a plugin failed\n{outcome.reason}")
+    return files
+
+
+def packed_library(project: Project, plugin: Plugin, installation: Installation) -> Path:
+    """An installed package's plugin, if it is whole and was built for this very MindSpore."""
+    library = project.root / _FOLDER / f"{plugin.name}.so"
+    record_path = library.with_suffix(".json")
+    subject = f"the plugin {plugin.name} of {project.package}"
+    rebuild = f"install {project.package} from source, with MINDSPORE_ROOT={installation.root}"
+    if not library.exists() and not record_path.exists():
+        raise Error(f"{subject} was left out of its wheel: it was skipped or failed", fix=rebuild)
+    try:
+        record = json.loads(record_path.read_bytes())
+        built_for = Abi(*(record["mindspore"][field] for field in Abi._fields))
+        whole = inputs.digest(library) == record["sha256"]
+    except (OSError, ValueError, LookupError, TypeError):
+        whole = False
+    if not whole:
+        raise Error(f"{subject} is damaged", found=str(library), fix=f"reinstall {project.package}")
+    if built_for != installation.abi:
+        raise Error(
+            f"{subject} was built for another MindSpore",
+            needs=str(built_for),
+            found=str(installation.abi),
+            fix=f"install that MindSpore, or {rebuild}",
+        )
+    return library
+
+
+def _record(library: Path, abi: Abi) -> Path:
+    digest = inputs.digest(library)
+    path = cache_root() / "plugins" / f"{digest[:20]}-{abi.version}-{abi.commit}.json"
+    text = json.dumps({"sha256": digest, "mindspore": abi._asdict()}, indent=2) + "\n"
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.is_file() or path.read_text() != text:
+            path.write_text(text)
+    return path
+
+
+def _say(line: str) -> None:
+    print(f"opforge: {line}", file=sys.stderr, flush=True)
