@@ -41,7 +41,7 @@ def compile_caller(source_root: Path, output: Path) -> None:
 
 
 def complete_wheel(source_root: Path, staging: Path) -> str:
-    """Add the kernels that were asked for, using the opforge being built. Gives the platform tag."""
+    """Add any kernels asked for, using the opforge being built. Gives the platform tag."""
     sys.path.insert(0, str(source_root))
     sys.dont_write_bytecode = True
     from opforge.build.project import open_library

@@ -27,6 +27,8 @@ class Library:
     path: str
     """From the package's folder, as is every path here."""
     digest: str
+    toolkit: str = ""
+    """The version of the vendor's toolkit that built it, if it has one."""
     links: tuple[str, ...] = ()
     """The names of the shared libraries that the machine must supply, beyond the C++ runtime."""
     needs: tuple[str, ...] = ()
@@ -117,6 +119,7 @@ def _library(entry: Any) -> Library:
         abi_version=_typed(entry["abi_version"], int),
         path=_inside(entry["path"]),
         digest=_typed(entry["digest"], str),
+        toolkit=_typed(entry["toolkit"], str),
         links=_strings(entry["links"]),
         needs=_strings(entry["needs"]),
         bundled={

@@ -14,6 +14,7 @@ from opforge.build.project import Project
 from opforge.errors import BuildError, Error
 from opforge.packaging.tags import read_linkage
 from opforge.packaging.targets import Targets
+from opforge.platforms import Platform
 from opforge.runtime.kernel import ABI_VERSION
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./:])/[^\s,;'\")]+")
@@ -88,54 +89,63 @@ def _skips(project: Project, outcomes: Sequence[Outcome]) -> Iterator[Skip]:
 
 def _pack(project: Project, outcome: Outcome, staging: Path) -> Library:
     assert outcome.path is not None
-    options = project.operators[outcome.name].options(platforms.get(outcome.platform))
-    folder = f"{FOLDER}/{outcome.platform}"
-    path = f"{folder}/{outcome.name}.so"
-    _copy(outcome.path, staging / path)
+    platform = platforms.get(outcome.platform)
+    options = project.operators[outcome.name].options(platform)
+    own_folders = [folder for folder in options.library_dirs if _belongs_to(project, folder)]
+    own, foreign = _linked(outcome.path, own_folders)
 
-    # The library's run path names links beside it in the cache. In a wheel they become folders.
-    own_folders = [
-        link
-        for link in sorted(outcome.path.parent.iterdir())
-        if link.is_symlink()
-        and link.resolve() in options.library_dirs
-        and _belongs_to(project, link.resolve())
-    ]
-    links: list[str] = []
-    bundled: dict[str, str] = {}
-    pending = [outcome.path]
-    while pending:
-        linkage = read_linkage(pending.pop())
-        for name in linkage.links if linkage else ():
-            if "/" in name:
-                raise Error(
-                    f"{outcome.name} for {outcome.platform} links {name} by its path on this machine",
-                    fix="name it with libraries and library-dirs in the build settings",
-                )
-            own = next((link / name for link in own_folders if (link / name).is_file()), None)
-            if own is None:
-                links.append(name)
-            elif (place := f"{folder}/{own.parent.name}/{name}") not in bundled:
-                _copy(own, staging / place)
-                bundled[place] = digest(own)
-                pending.append(own)
+    folder = f"{FOLDER}/{platform.name}"
+    path = f"{folder}/{outcome.name}.so"
+    bundled = {f"{folder}/{file.relative_to(outcome.path.parent)}": file for file in own}
+    for place, file in {path: outcome.path, **bundled}.items():
+        _copy(file, staging / place)
     return Library(
         operator=outcome.name,
-        platform=outcome.platform,
+        platform=platform.name,
         archs=outcome.archs,
         abi_version=ABI_VERSION,
         path=path,
         digest=digest(staging / path),
-        links=tuple(dict.fromkeys(links)),
+        toolkit=_toolkit(platform),
+        links=tuple(foreign),
         needs=options.needs,
-        bundled=bundled,
+        bundled={place: digest(staging / place) for place in bundled},
     )
+
+
+def _linked(library: Path, own_folders: Sequence[Path]) -> tuple[list[Path], list[str]]:
+    """The project's own shared libraries that this one loads, and the names of all others.
+
+    Its run path names links beside it in the cache. The files are given through those links, which
+    become folders in the wheel.
+    """
+    links = [link for link in sorted(library.parent.iterdir()) if link.resolve() in own_folders]
+    files, foreign = [library], []
+    for file in files:  # Grows as it is read.
+        linkage = read_linkage(file)
+        for name in linkage.links if linkage else ():
+            if "/" in name:
+                raise Error(
+                    f"{file.name} links {name} by its path, which other machines will not have",
+                    fix="name it with libraries and library-dirs in the build settings",
+                )
+            own = next((link / name for link in links if (link / name).is_file()), None)
+            if own is None and name not in foreign:
+                foreign.append(name)
+            elif own is not None and own not in files:
+                files.append(own)
+    return files[1:], foreign
+
+
+def _toolkit(platform: Platform) -> str:
+    home = platform.home()
+    return (platform.version(home) if home else None) or ""
 
 
 def _belongs_to(project: Project, folder: Path) -> bool:
     """What a virtual environment holds is another's, even when it lies inside the project."""
-    inside = folder.is_relative_to(project.home or project.root)
-    return inside and "site-packages" not in folder.relative_to(project.home or project.root).parts
+    home = project.home or project.root
+    return folder.is_relative_to(home) and "site-packages" not in folder.relative_to(home).parts
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -13,7 +13,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 def with_origin(pyproject: str) -> str:
     """Fill in the empty `requires` and `dependencies` of a new project's pyproject.toml."""
-    if (url := origin_url()) is None:
+    if (url := _origin_url(_PACKAGE)) is None:
         return pyproject
     requirement = json.dumps(f"opforge @ {url}", ensure_ascii=False)
     pyproject = pyproject.replace("requires = []", f"requires = [{requirement}]")
@@ -22,7 +22,7 @@ def with_origin(pyproject: str) -> str:
     return pyproject.replace("dependencies = []", f"dependencies = [{requirement}]")
 
 
-def origin_url(package: Path = _PACKAGE) -> str | None:
+def _origin_url(package: Path) -> str | None:
     """Where this copy of opforge can be had again, if that is known."""
     if package.parent.name == "src" and (package.parents[1] / "pyproject.toml").is_file():
         return package.parents[1].as_uri()

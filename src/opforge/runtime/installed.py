@@ -1,7 +1,8 @@
-"""Finds and checks a kernel library that came ready built in a wheel. Runs no program."""
+"""Finds and checks a kernel library that came ready built in a wheel."""
 
 import contextlib
 import ctypes
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -29,15 +30,17 @@ def installed_library(folder: OperatorFolder, platform: Platform, arch: str | No
     # Before loading: the loader crashes on a file that was cut short.
     for path, expected in {library.path: library.digest, **library.bundled}.items():
         _check_digest(project, project.root / path, expected)
-    for name in library.links:
-        _supply(name, library, project, platform)
+    try:
+        _supply_links(library, project, platform)
+    except Unavailable as reason:
+        raise Unavailable(f"{folder.name} for {platform.name} cannot load: {reason}") from None
     try:
         for path in reversed([library.path, *library.bundled]):
             _load(project.root / path)
     except OSError as error:
         raise Unavailable(
             f"the {platform.name} library in the wheel of {project.package} does not load here: "
-            f"{error}; supply that through LD_LIBRARY_PATH, or build the wheel on a system like this"
+            f"{error}; supply that through LD_LIBRARY_PATH, or build the wheel on this system"
         ) from None
     return project.root / library.path
 
@@ -82,45 +85,36 @@ def _damaged(project: Project, path: Path, reason: str) -> BuildError:
     )
 
 
-def _supply(name: str, library: Library, project: Project, platform: Platform) -> None:
-    """Load a shared library, so that the kernel's request for that name finds it in memory."""
-    problem = ""
-    for candidate in _candidates(name, library, project, platform):
+def _supply_links(library: Library, project: Project, platform: Platform) -> None:
+    """Load what the kernel links, so that its request for each name finds that in memory."""
+    if library.needs and library.links:
+        from opforge import deps
+
+        for recipe in library.needs:
+            deps.preload(recipe, project.settings.sections.get("deps", {}), library.links)
+    for name in library.links:
+        if problem := _supply(name, platform):
+            raise Unavailable(
+                f"it needs {name}, which {problem}; install the runtime that holds it, and add its "
+                "folder to LD_LIBRARY_PATH"
+            )
+
+
+def _supply(name: str, platform: Platform) -> str | None:
+    """The loader's own choice comes first, since it prefers a copy that the framework loaded."""
+    files = (folder / name for folder in _folders(platform) if (folder / name).is_file())
+    for candidate in itertools.chain([name], files):
         try:
             _load(candidate)
-            return
+            return None
         except OSError as error:
-            problem = str(error)
-    if problem.startswith(f"{name}: cannot open"):
-        problem = "is not installed"
-    else:
-        problem = f"does not load ({problem})"
-    recipes = "".join(f"run `opforge deps install {recipe}`, or " for recipe in library.needs)
-    raise Unavailable(
-        f"{library.operator} for {platform.name} needs {name}, which {problem}; "
-        f"{recipes}install the runtime that holds it and add its folder to LD_LIBRARY_PATH"
-    )
+            said = str(error)
+    return "is not installed" if said.startswith(f"{name}: cannot") else f"does not load ({said})"
 
 
-def _candidates(
-    name: str, library: Library, project: Project, platform: Platform
-) -> Iterator[str | Path]:
-    """The loader's own choice comes first, since it prefers a copy that the framework loaded."""
-    yield name
-    for folder in _folders(library, project, platform):
-        if (folder / name).is_file():
-            yield folder / name
-
-
-def _folders(library: Library, project: Project, platform: Platform) -> Iterator[Path]:
-    from opforge import deps
-
-    for recipe in library.needs:
-        with contextlib.suppress(Error):
-            yield deps.locate(recipe, project.settings.sections.get("deps", {})).library.parent
+def _folders(platform: Platform) -> Iterator[Path]:
     with contextlib.suppress(Error):
-        if home := platform.toolchain().home:
-            yield from (home / "lib64", home / "lib")
+        yield from platform.environment(os.environ).paths.get("LD_LIBRARY_PATH", ())
     # Frameworks and vendors ship their runtimes as Python packages too.
     for site in sys.path:
         if site.endswith(("site-packages", "dist-packages")):

@@ -64,6 +64,7 @@ def _build(
     folder: OperatorFolder, platform: Platform, arch: str | None, source: Path | None
 ) -> Path:
     # Imported here so that an installed wheel never pays for them.
+    from opforge import deps
     from opforge.build.builder import Builder
     from opforge.build.recipe import parse_archs
 
@@ -75,6 +76,8 @@ def _build(
     outcome = builder.make(builder.recipe(folder, platform, archs, source))
     if outcome.status == "built":
         _say(f"built {outcome.name} for {outcome.platform} in {outcome.elapsed_s:.1f} s")
+    for name in folder.options(platform).needs:
+        deps.preload(name, folder.project.settings.sections.get("deps", {}))
     assert outcome.path is not None
     return outcome.path
 
