@@ -154,6 +154,10 @@ class Platform(ABC):
             return ()
         return tuple(sorted({device.arch for device in devices if device.arch}))
 
+    def why_driver_refuses(self, toolkit: str) -> str | None:
+        """Why the driver here cannot run what that version of the SDK built, with the fix."""
+        return None
+
     def environment(self, environ: Mapping[str, str]) -> Environment:
         return Environment()
 

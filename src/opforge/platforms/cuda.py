@@ -128,6 +128,22 @@ class Cuda(SdkPlatform):
         major, minor = torch.cuda.get_device_capability(index)
         return open_cuda_like(torch, f"sm_{major}{minor}")
 
+    def why_driver_refuses(self, toolkit: str) -> str | None:
+        import ctypes
+
+        version = ctypes.c_int()
+        try:
+            ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        except OSError:
+            return "libcuda.so.1 is not installed; install NVIDIA's driver"
+        major = version.value // 1000
+        if (major,) >= release(toolkit)[:1]:
+            return None
+        return (
+            f"it was built with CUDA {toolkit}, and the driver runs up to CUDA {major}; "
+            f"upgrade the driver, or build with a CUDA {major} toolkit"
+        )
+
     def findings(self, survey: Survey) -> Iterator[Finding]:
         yield from super().findings(survey)
         theirs = survey.torch.version.cuda if survey.torch else None
