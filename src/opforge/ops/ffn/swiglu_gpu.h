@@ -1,0 +1,67 @@
+// What the GPU kernels of swiglu and its backward share. Each thread takes one pack.
+#pragma once
+
+#include <opforge/gpu.h>
+
+#include <initializer_list>
+
+#include "op.h"
+
+namespace gpu = opforge::gpu;
+
+constexpr int threads = 256;
+
+__device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
+// An input whose rows may be spaced apart, as the halves of one packed projection are.
+template <typename T>
+struct Rows {
+  const T* data;
+  int64_t gap;  // Elements between the end of a row and the start of the next.
+
+  explicit Rows(const Input& tensor)
+      : data(tensor.data<T>()), gap(tensor.ndim() ? tensor.row_stride() - tensor.size(-1) : 0) {}
+
+  template <int Size>
+  __device__ gpu::Pack<T, Size> load(int64_t index, unsigned row) const {
+    return gpu::load<Size>(data + index + row * gap);
+  }
+};
+
+struct Extent {
+  int64_t packs;
+  unsigned packs_per_row;  // Zero if no input has gaps.
+
+  __device__ unsigned row_of(int64_t pack) const {
+    return packs_per_row ? static_cast<unsigned>(pack) / packs_per_row : 0;
+  }
+};
+
+__device__ inline int64_t own_pack() { return int64_t{blockIdx.x} * threads + threadIdx.x; }
+
+template <typename T>
+struct Layout {
+  static constexpr bool strided = true;
+  Extent extent;
+  bool packed;
+
+  unsigned blocks() const { return opforge::ceil_div(extent.packs, threads); }
+
+  Status arrange(Plan& plan, std::initializer_list<const Input*> tensors) {
+    const Input& first = **tensors.begin();
+    bool dense = true, aligned = true, rows_packable = first.ndim() > 0;
+    for (const Input* tensor : tensors) {
+      const bool has_gaps = !tensor->contiguous();
+      if (has_gaps && (tensor->row_stride() < 0 || first.numel() > UINT32_MAX)) {
+        return plan.copy(*tensor);
+      }
+      dense &= !has_gaps;
+      aligned &= tensor->alignment() >= 16;
+      rows_packable = rows_packable && gpu::packable(*tensor);
+    }
+    packed = dense ? aligned && first.numel() % gpu::widest<T> == 0 : rows_packable;
+    const int size = packed ? gpu::widest<T> : 1;
+    extent = {first.numel() / size, dense ? 0 : static_cast<unsigned>(first.size(-1) / size)};
+    return extent.packs / threads < INT32_MAX ? ok : plan.decline("has too large a grid");
+  }
+};

@@ -1,0 +1,6 @@
+#include "../forward_gpu.h"
+
+template <typename T>
+using AddRmsNorm = Forward<T, true>;
+
+OPFORGE_KERNEL(AddRmsNorm, float, half, bfloat16)

@@ -1,0 +1,6 @@
+#include "../backward_cpu.h"
+
+template <typename T>
+using AddRmsNormBackward = Backward<T, true>;
+
+OPFORGE_KERNEL(AddRmsNormBackward, float, half, bfloat16)

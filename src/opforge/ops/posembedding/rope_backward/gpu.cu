@@ -1,0 +1,6 @@
+#include "../rope_gpu.h"
+
+template <typename T>
+using RopeBackward = Rotation<T, Direction::backward>;
+
+OPFORGE_KERNEL(RopeBackward, float, half, bfloat16)
