@@ -1,0 +1,216 @@
+import copy
+import io
+import sys
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import opforge
+from support import REPOSITORY, run
+from support.docs import blocks
+from support.models import DENSE, SPARSE, batch, pair, tiny
+
+
+def operators_of(model, **options):
+    with opforge.trace() as calls:
+        model(**batch() | options)
+    return {call.op for call in calls}
+
+
+def assert_same(got, expected):
+    assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", DENSE + SPARSE)
+def test_generation_with_padding_gives_the_same_tokens(family, device):
+    inputs = batch(device)
+    del inputs["labels"]
+    with opforge.trace() as calls:
+        expected, got = (
+            model.eval().generate(**inputs, max_new_tokens=6, do_sample=False)
+            for model in pair(family, device)
+        )
+    assert torch.equal(got, expected)
+    assert sum(call.op == "rope" for call in calls) == 2 * 6
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}])
+def test_other_ways_to_generate(options):
+    ids = batch()["input_ids"]
+    expected, got = (model.eval().generate(ids, max_new_tokens=4, **options) for model in pair())
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("family", DENSE + SPARSE)
+def test_attention_functions_get_the_same_options(family, monkeypatch):
+    registry, seen = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, []
+    sdpa = registry["sdpa"]
+
+    def spy(*args, **kwargs):
+        seen.append({name: repr(value) for name, value in kwargs.items()})
+        return sdpa(*args, **kwargs)
+
+    monkeypatch.setitem(registry._global_mapping, "sdpa", spy)
+    for model in pair(family, attention_dropout=0.1):
+        model(**batch())
+    assert len(seen) == 4
+    assert seen[2:] == seen[:2]
+
+
+def test_evaluation_keeps_every_output():
+    options = {"output_hidden_states": True, "output_attentions": True, "use_cache": False}
+    expected, got = (m.eval()(**batch(), **options) for m in pair(attn_implementation="eager"))
+    assert list(got) == ["loss", "logits", "hidden_states", "attentions"]
+    assert_same(dict(got), dict(expected))
+
+
+def test_training_has_no_logits_unless_they_are_asked_for():
+    stock, fast = pair()
+    expected = stock(**batch()).logits
+    assert fast(**batch()).logits is None
+    assert_same(fast(**batch(), return_dict=False)[1], expected)
+    report = opforge.accelerate(stock, skip=["linear_cross_entropy"])
+    assert report.left == {"": "skip names linear_cross_entropy"}
+    assert_same(stock(**batch()).logits, expected)
+
+
+def test_only_this_instance_changes_and_undo_restores_it():
+    model, other = tiny(), tiny()
+    before = [dict(vars(module)) for module in model.modules()]
+    weights = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+
+    report = opforge.accelerate(model)
+    assert {name: tensor.data_ptr() for name, tensor in model.state_dict().items()} == weights
+    assert operators_of(model)
+    assert not operators_of(other)
+
+    report.undo()
+    report.undo()
+    assert not operators_of(model)
+    assert [vars(module).keys() for module in model.modules()] == [each.keys() for each in before]
+
+
+def test_a_second_call_changes_nothing_and_a_stale_undo_spares_a_later_call():
+    model = tiny()
+    first, second = opforge.accelerate(model), opforge.accelerate(model)
+    assert set(second.left.values()) == {"it is accelerated already"}
+    second.undo()
+    first.undo()
+    opforge.accelerate(model)
+    first.undo()
+    assert operators_of(model)
+
+
+def test_undo_refuses_to_drop_a_later_wrapper():
+    model = tiny()
+    report = opforge.accelerate(model)
+    model.forward = torch.no_grad()(model.forward)
+    with pytest.raises(opforge.Error, match=r"wrapped LlamaForCausalLM\.forward"):
+        report.undo()
+    assert "rope" in operators_of(model)
+
+
+def test_the_report_says_what_was_left_and_why():
+    class Twice(transformers.models.llama.modeling_llama.LlamaRMSNorm):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny(hidden_act="gelu")
+    layer = model.model.layers[0]
+    layer.post_attention_layernorm = Twice(32)
+    layer.self_attn.forward = layer.self_attn.forward
+    expected = model(**batch()).loss
+
+    report = opforge.accelerate(model)
+
+    assert report.replaced["model.layers.1.self_attn"] == ("rope",)
+    assert report.left == {
+        "model.layers.0.self_attn": "something else has replaced its forward",
+        "model.layers.0.post_attention_layernorm": "Twice has a forward from outside transformers",
+        "model.layers.0.mlp": "its activation is GELUActivation, not SiLU",
+        "model.layers.1.mlp": "its activation is GELUActivation, not SiLU",
+    }
+    assert "left       2 LlamaMLP: its activation is GELUActivation" in str(report)
+    assert_same(model(**batch()).loss, expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["lm_head", "model.layers.0.post_attention_layernorm", "model.layers.0.mlp.down_proj"]
+)
+def test_a_hook_added_later_runs_once(name):
+    losses, seen = [], []
+    for model in pair():
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda module, args: seen.append(1) or args[0] * 2
+        )
+        losses.append(model(**batch()).loss)
+        losses[-1].backward()
+    assert_same(*losses)
+    assert len(seen) == 2
+
+
+def test_float32_norms_in_a_bfloat16_model():
+    results = []
+    for model in pair():
+        norm = model.bfloat16().model.norm.float()
+        results.append(norm(torch.linspace(-1, 2, 32).bfloat16()))
+    assert_close(*results, rtol=1e-2, atol=1e-2)
+
+
+def test_a_model_inside_another_module_is_found():
+    wrapper = torch.nn.ModuleDict({"encoder": tiny().model})
+    assert "encoder.norm" in opforge.accelerate(wrapper).replaced
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_save_pretrained_gives_a_stock_model(family, tmp_path):
+    stock, fast = pair(family)
+    fast.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert not operators_of(loaded)
+
+
+def test_copies_are_accelerated_and_use_their_own_weights():
+    stock, fast = pair()
+    file = io.BytesIO()
+    torch.save(fast, file)
+    copies = copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for parameter in fast.parameters():
+        parameter.detach().zero_()
+    for model in copies:
+        assert "add_rms_norm" in operators_of(model)
+        assert_same(model(**batch()).loss, stock(**batch()).loss)
+
+
+def test_an_unknown_model_is_refused():
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
+    with pytest.raises(opforge.Error, match=r"(?s)GPT2Model.*llama, mistral.*model type gpt2"):
+        opforge.accelerate(transformers.GPT2Model(config))
+    with pytest.raises(opforge.Error, match="cannot accelerate str"):
+        opforge.accelerate("llama")
+
+
+def test_a_misspelt_skip_is_refused_before_anything_changes():
+    model = tiny()
+    with pytest.raises(opforge.Error, match="did you mean 'swiglu'"):
+        opforge.accelerate(model, skip="swiglo")
+    assert not operators_of(model)
+
+
+def test_the_manuals_example(capsys):
+    exec(blocks("docs/accelerate.md", "python")[0], {})
+    assert capsys.readouterr().out == blocks("docs/accelerate.md", "text")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offline", [False, True])
+def test_the_demo(offline, tmp_path):
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": tmp_path} if offline else {}
+    output = run(sys.executable, REPOSITORY / "examples/demo.py", env=env).stdout
+    assert ("small random model" in output) == offline
+    assert "The tokens match" in output
+    assert "vendor." in output
+    assert "reference" not in output
