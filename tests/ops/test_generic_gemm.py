@@ -27,7 +27,7 @@ def formula(a, b, bias, addend, trans_a, trans_b, alpha, beta, activation):
 
 
 def operands(rows, depth, columns, dtype=torch.float32, device="cpu", trans=(False, False)):
-    """Small binary fractions: their sums are exact, so no rounding can move one past ReLU's kink."""
+    """Small binary fractions: their sums are exact, so no rounding moves one past ReLU's kink."""
     generator = torch.Generator().manual_seed(0)
     a = (*rows[:-1], depth, rows[-1]) if trans[0] else (*rows, depth)
     b = (columns, depth) if trans[1] else (depth, columns)

@@ -12,24 +12,25 @@ _WORTH_SPECIALISING = 1 << 24
 """Products with fewer multiplications than this share one compiled kernel for each dtype."""
 
 
+# Triton would pin a parameter annotated as int to 32 bits, and never specialise a stride of 1.
 def _multiply(
     a: tl.tensor,
     b: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
-    rows: int,
-    columns: int,
-    depth: int,
-    a_batch_stride: int,
-    a_row_stride: int,
-    a_depth_stride: int,
-    b_depth_stride: int,
-    b_column_stride: int,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    a_batch_stride: tl.tensor,
+    a_row_stride: tl.tensor,
+    a_depth_stride: tl.tensor,
+    b_depth_stride: tl.tensor,
+    b_column_stride: tl.tensor,
     alpha: float,
     beta: float,
-    has_bias: int,
-    activation: int,
+    has_bias: tl.tensor,
+    activation: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -82,15 +83,15 @@ def plan(a: Tensor, *_: object) -> str | None:
 
 @functools.cache
 def _tiling(few_rows: bool, element_bytes: int, device: int) -> tuple[int, int, int, int, int]:
-    """A tile's rows, columns and depth, then warps and stages."""
+    """A tile's rows, columns and depth, then warps and stages. Tuned in bfloat16 on an H100."""
+    room = triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
     if few_rows:
         down, across, deep, warps = 16, 64, 256 // element_bytes, 4
+    elif element_bytes == 2:
+        down, across, deep, warps = 128, 256 if room >= 160 << 10 else 128, 64, 8
     else:
-        down, across, deep, warps = (128, 128, 64, 8) if element_bytes == 2 else (64, 64, 32, 4)
-    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device)[
-        "max_shared_mem"
-    ]
-    stages = shared_bytes // ((down + across) * deep * element_bytes)
+        down, across, deep, warps = 64, 64, 32, 4
+    stages = room // ((down + across) * deep * element_bytes)
     return down, across, deep, warps, max(1, min(stages, 3))
 
 

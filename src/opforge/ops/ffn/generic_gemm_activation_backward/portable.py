@@ -9,7 +9,7 @@ _BLOCK = 2048
 
 @triton.jit(do_not_specialize=["relu"])
 def _differentiate(
-    dy: tl.tensor, x: tl.tensor, out: tl.tensor, count: int, relu: int, BLOCK: tl.constexpr
+    dy: tl.tensor, x: tl.tensor, out: tl.tensor, count: tl.tensor, relu: int, BLOCK: tl.constexpr
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < count
