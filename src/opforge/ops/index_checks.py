@@ -1,4 +1,4 @@
-"""Index checks for PyTorch code. Only the CPU makes them: elsewhere they would wait for the device."""
+"""Index checks for PyTorch code. Only the CPU makes them: a GPU would make the host wait."""
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -10,11 +10,13 @@ def is_readable(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling() and not is_fake(tensor)
 
 
-def in_range(name: str, indices: torch.Tensor, count: int) -> torch.Tensor:
-    """Which indices are in [0, count). On the CPU, one that is not raises."""
+def in_range(
+    name: str, indices: torch.Tensor, count: int, used: torch.Tensor | bool = True
+) -> torch.Tensor:
+    """Which indices are in [0, count). On the CPU, a used one that is not raises."""
     inside = (indices >= 0) & (indices < count)
-    if is_readable(indices) and not inside.all():
-        where = (~inside).nonzero()[0].tolist()
+    if is_readable(indices) and (wrong := ~inside & used).any():
+        where = wrong.nonzero()[0].tolist()
         raise Error(
             f"{name} is out of range",
             needs=f"values from 0 to {count - 1}",

@@ -8,7 +8,7 @@ from opforge import Error
 
 
 def group_slices(offsets: torch.Tensor, rows: int) -> list[slice]:
-    """Each group's rows. It waits for the device. Bad offsets raise on the CPU, else are clamped."""
+    """Each group's rows, after a wait. Bad offsets raise on the CPU and are clamped elsewhere."""
     edges = [0]
     for group, end in enumerate(offsets.tolist()):
         if offsets.device.type == "cpu" and not edges[-1] <= end <= rows:
@@ -19,3 +19,8 @@ def group_slices(offsets: torch.Tensor, rows: int) -> list[slice]:
             )
         edges.append(min(max(end, edges[-1]), rows))
     return [slice(start, end) for start, end in itertools.pairwise(edges)]
+
+
+def check_offsets(offsets: torch.Tensor, rows: int) -> None:
+    if offsets.device.type == "cpu":
+        group_slices(offsets, rows)

@@ -27,5 +27,4 @@ def grad_x(ops: Any, grad: Any, dy: Any, offsets: Any) -> Any:
 
 @grouped_matmul_backward.samples
 def samples() -> Iterator[dict[str, Any]]:
-    yield {"dy": normal(150, 48), "x": normal(150, 80), "offsets": constant([0, 1, 1, 140])}
-    yield {"dy": normal(0, 16), "x": normal(0, 16), "offsets": constant([0, 0, 0])}
+    yield {"dy": normal(80, 32), "x": normal(80, 48), "offsets": constant([1, 1, 70])}

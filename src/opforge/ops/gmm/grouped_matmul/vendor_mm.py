@@ -1,0 +1,16 @@
+"""torch.mm for each group, straight into the output."""
+
+import torch
+
+from ..groups import group_slices
+
+PLATFORMS = ("cpu",)
+STRIDED = True
+
+
+def launch(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor) -> None:
+    groups = group_slices(offsets, len(x))
+    for index, group in enumerate(groups):
+        if group.start < group.stop:
+            torch.mm(x[group], weight[index], out=out[group])
+    out[groups[-1].stop :].zero_()

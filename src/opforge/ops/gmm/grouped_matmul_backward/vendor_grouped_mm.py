@@ -1,0 +1,19 @@
+"""torch._grouped_mm, with its offsets made safe."""
+
+import torch
+
+from opforge import Tensor
+
+from ..grouped_mm import clamped, dense, why_not
+
+PLATFORMS = ("cuda",)
+
+
+def plan(dy: Tensor, x: Tensor, offsets: Tensor) -> str | None:
+    return why_not([x, dy], offsets.numel)
+
+
+def grouped_matmul_backward(
+    dy: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor
+) -> torch.Tensor:
+    return torch._grouped_mm(dense(x).T, dense(dy), clamped(offsets, len(x)))

@@ -1,0 +1,13 @@
+"""torch.mm for each group, straight into the output."""
+
+import torch
+
+from ..groups import group_slices
+
+PLATFORMS = ("cpu",)
+STRIDED = True
+
+
+def launch(dy: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor) -> None:
+    for index, group in enumerate(group_slices(offsets, len(x))):
+        torch.mm(x[group].T, dy[group], out=out[index])
