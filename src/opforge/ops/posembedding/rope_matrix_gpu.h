@@ -164,7 +164,7 @@ __global__ __launch_bounds__(block_threads, 3) void rotate(Operands<T> in,
   }
 }
 
-template <typename T, Direction direction, Input Args::*input>
+template <typename T, Direction direction, Input Args::* input>
 struct Rotation {
   static constexpr bool strided = true;
   decltype(&rotate<T, 1, direction>) kernel;

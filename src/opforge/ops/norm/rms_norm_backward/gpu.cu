@@ -8,6 +8,8 @@ namespace gpu = opforge::gpu;
 
 // A thread keeps this many packs of a row in registers. Longer rows read the rest twice.
 constexpr int held = 2;
+// Leaves a thread 128 registers. On an H200 at 16384 x 4096, a cap of 80 is 16% slower.
+constexpr int max_threads = 512;
 
 template <typename T>
 struct Rows {
@@ -19,8 +21,9 @@ struct Rows {
 
 // shares is [gridDim.x, blockDim.y, hidden]. Each block leaves its total in its first row.
 template <typename T, int Size>
-__global__ __launch_bounds__(1024) void differentiate(Rows<T> in, T* __restrict__ all_grad_x,
-                                                      float* shares) {
+__global__ __launch_bounds__(max_threads, 1) void differentiate(Rows<T> in,
+                                                                T* __restrict__ all_grad_x,
+                                                                float* shares) {
   using Pack = gpu::Pack<T, Size>;
   using Share = gpu::Pack<float, Size>;
   const int hidden = in.hidden, first = threadIdx.x * Size, step = blockDim.x * Size;
@@ -31,6 +34,23 @@ __global__ __launch_bounds__(1024) void differentiate(Rows<T> in, T* __restrict_
   Share kept_share[held] = {};
   for (int at = beyond_held; at < hidden; at += step) gpu::store(share + at, Share{});
 
+  gpu::Packed<T, Size> weights[held] = {}, next_dy[held] = {}, next_x[held] = {};
+  const auto fetch = [&](int64_t row) {
+#pragma unroll
+    for (int k = 0; k < held; ++k) {
+      if (const int at = first + k * step; row < in.count && at < hidden) {
+        next_dy[k].load(in.dy + row * in.dy_stride + at);
+        next_x[k].load(in.x + row * in.x_stride + at);
+      }
+    }
+  };
+  fetch(int64_t{blockIdx.x} * blockDim.y + threadIdx.y);
+#pragma unroll
+  for (int k = 0; k < held; ++k) {
+    if (first + k * step < hidden) weights[k].load(in.weight + first + k * step);
+  }
+
+  const float mean = 1.0f / hidden;
   int turn = 0;
   for (int64_t base = int64_t{blockIdx.x} * blockDim.y; base < in.count;
        base += int64_t{gridDim.x} * blockDim.y, turn ^= 1) {
@@ -40,35 +60,31 @@ __global__ __launch_bounds__(1024) void differentiate(Rows<T> in, T* __restrict_
     T* grad_x = all_grad_x + row * hidden;
 
     float sums[2] = {0.0f, 0.0f};  // Of x * x, and of dy * weight * x.
-    const auto add = [&](int at, const Pack& grads, const Pack& values) {
-      const Pack weights = gpu::load<Size>(in.weight + at);
+    const auto add = [&](const Pack& grads, const Pack& values, const Pack& scales) {
 #pragma unroll
       for (int i = 0; i < Size; ++i) {
         sums[0] = fmaf(values[i], values[i], sums[0]);
-        sums[1] = fmaf(grads[i] * weights[i], values[i], sums[1]);
+        sums[1] = fmaf(grads[i] * scales[i], values[i], sums[1]);
       }
     };
-    Pack kept_dy[held], kept_x[held];
+    gpu::Packed<T, Size> kept_dy[held], kept_x[held];
 #pragma unroll
-    for (int k = 0; k < held; ++k) {
-      const int at = first + k * step;
-      kept_dy[k] = at < end ? gpu::load<Size>(dy + at) : Pack{};
-      kept_x[k] = at < end ? gpu::load<Size>(x + at) : Pack{};
-    }
+    for (int k = 0; k < held; ++k) kept_dy[k] = next_dy[k], kept_x[k] = next_x[k];
+    // The next row is on its way while this one waits at the barrier.
+    fetch(row + int64_t{gridDim.x} * blockDim.y);
 #pragma unroll
-    for (int k = 0; k < held; ++k) {
-      if (first + k * step < end) add(first + k * step, kept_dy[k], kept_x[k]);
-    }
+    for (int k = 0; k < held; ++k)
+      add(kept_dy[k].unpack(), kept_x[k].unpack(), weights[k].unpack());
 #pragma unroll 1
     for (int at = beyond_held; at < end; at += step) {
-      add(at, gpu::load<Size>(dy + at), gpu::load<Size>(x + at));
+      add(gpu::load<Size>(dy + at), gpu::load<Size>(x + at), gpu::load<Size>(in.weight + at));
     }
     gpu::row_sum(sums, turn);
 
-    const float scale = rsqrtf(sums[0] / hidden + in.eps);
-    const float along_x = -sums[1] * scale * scale / hidden * scale;
-    const auto write = [&](int at, const Pack& grads, const Pack& values, Share& total) {
-      Pack result = gpu::load<Size>(in.weight + at);
+    const float scale = rsqrtf(sums[0] * mean + in.eps);
+    const float along_x = -sums[1] * mean * scale * scale * scale;
+    const auto write = [&](int at, const Pack& grads, const Pack& values, Pack result,
+                           Share& total) {
 #pragma unroll
       for (int i = 0; i < Size; ++i) {
         const float scaled = grads[i] * scale;
@@ -79,12 +95,15 @@ __global__ __launch_bounds__(1024) void differentiate(Rows<T> in, T* __restrict_
     };
 #pragma unroll
     for (int k = 0; k < held; ++k) {
-      if (first + k * step < end) write(first + k * step, kept_dy[k], kept_x[k], kept_share[k]);
+      if (first + k * step < end)
+        write(first + k * step, kept_dy[k].unpack(), kept_x[k].unpack(), weights[k].unpack(),
+              kept_share[k]);
     }
 #pragma unroll 1
     for (int at = beyond_held; at < end; at += step) {
       Share total = gpu::load<Size>(share + at);
-      write(at, gpu::load<Size>(dy + at), gpu::load<Size>(x + at), total);
+      write(at, gpu::load<Size>(dy + at), gpu::load<Size>(x + at), gpu::load<Size>(in.weight + at),
+            total);
       gpu::store(share + at, total);
     }
   }
@@ -139,7 +158,8 @@ struct RmsNormBackward {
     const bool packed =
         gpu::packable(args.dy) && gpu::packable(args.x) && gpu::packable(args.weight);
     kernel = packed ? differentiate<T, gpu::widest<T>> : differentiate<T, 1>;
-    block = gpu::row_block(opforge::ceil_div(packed ? hidden / gpu::widest<T> : hidden, held));
+    const int64_t packs = packed ? hidden / gpu::widest<T> : hidden;
+    block = gpu::row_block(opforge::clamp(opforge::ceil_div(packs, held), 1, max_threads));
     OPFORGE_TRY(gpu::resident_blocks(plan, kernel, block.x * block.y, blocks));
     blocks = opforge::clamp(opforge::ceil_div(args.x.rows(), block.y), 0, blocks);
     plan.set_workspace(int64_t{blocks} * block.y * hidden * sizeof(float));
