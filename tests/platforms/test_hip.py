@@ -1,0 +1,44 @@
+"""The library's GPU kernels, compiled by a real HIP compiler. Nothing here runs them."""
+
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from opforge import platforms
+from opforge.build.project import open_library, open_project
+from opforge.diagnose.abi.gpu_code import gpu_architectures
+from support import TOOLS
+from support.foreign import build_kernel
+
+pytestmark = pytest.mark.slow
+
+ARCHS = ("gfx90a", "gfx942", "gfx950")
+ROCM = platforms.get("rocm")
+KERNELS = {name: each for name, each in open_library().operators.items() if each.source(ROCM)}
+
+
+@pytest.fixture(autouse=True)
+def toolchain(monkeypatch):
+    monkeypatch.setenv("ROCM_HOME", str(TOOLS / "rocm"))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_holds_code_for_three_generations(name):
+    library = build_kernel(KERNELS[name], ROCM, ARCHS)
+
+    assert gpu_architectures(library) == ARCHS
+    with library.open("rb") as file:
+        tags = ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
+        assert any(tag.needed.startswith("libamdhip64.so") for tag in tags)
+
+
+def test_a_new_project_builds_the_same_bytes_twice(scaffold, tmp_path, monkeypatch):
+    monkeypatch.setenv("CCACHE_DISABLE", "1")
+    folder = open_project(scaffold).operator("scale_add")
+
+    first = build_kernel(folder, ROCM, ["gfx1100"])
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path / "another"))
+    second = build_kernel(folder, ROCM, ["gfx1100"])
+
+    assert gpu_architectures(first) == ("gfx1100",)
+    assert first != second
+    assert first.read_bytes() == second.read_bytes()
