@@ -21,7 +21,7 @@ _SYSTEM = re.compile(
 _OLDEST_GLIBC = 17
 # For each manylinux_2_N, the newest symbol versions of GCC's runtime that all its systems have.
 # From auditwheel's policy, taking the lower where x86-64 and aarch64 differ.
-_RUNTIMES = {
+_RUNTIMES: dict[int, dict[str, tuple[int, ...]]] = {
     17: {"GLIBCXX": (3, 4, 19), "CXXABI": (1, 3, 7), "GCC": (4, 7, 0)},
     24: {"GLIBCXX": (3, 4, 22), "CXXABI": (1, 3, 10), "GCC": (4, 7, 0)},
     27: {"GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)},

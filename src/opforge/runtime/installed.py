@@ -31,6 +31,8 @@ def installed_library(folder: OperatorFolder, platform: Platform, arch: str | No
     for path, expected in {library.path: library.digest, **library.bundled}.items():
         _check_digest(project, project.root / path, expected)
     try:
+        if library.toolkit and (refusal := platform.why_driver_refuses(library.toolkit)):
+            raise Unavailable(refusal)
         _supply_links(library, project, platform)
     except Unavailable as reason:
         raise Unavailable(f"{folder.name} for {platform.name} cannot load: {reason}") from None
@@ -103,7 +105,7 @@ def _supply_links(library: Library, project: Project, platform: Platform) -> Non
 def _supply(name: str, platform: Platform) -> str | None:
     """The loader's own choice comes first, since it prefers a copy that the framework loaded."""
     files = (folder / name for folder in _folders(platform) if (folder / name).is_file())
-    for candidate in itertools.chain([name], files):
+    for candidate in itertools.chain([name], map(str, files)):
         try:
             _load(candidate)
             return None
