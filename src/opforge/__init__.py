@@ -34,9 +34,10 @@ from opforge.contract import (
 from opforge.errors import Error
 
 if TYPE_CHECKING:
+    from opforge.frameworks.blocks import policy, trace
     from opforge.frameworks.package import export, load, which
+    from opforge.frameworks.transformers import accelerate
     from opforge.runtime.registry import register
-    from opforge.runtime.scope import policy, trace
     from opforge.runtime.selection import cache_info
 
 __version__ = "0.1.0"
@@ -48,6 +49,7 @@ __all__ = [
     "LaunchOnly",
     "Overwritten",
     "Tensor",
+    "accelerate",
     "at_most",
     "bfloat16",
     "bool_",
@@ -80,12 +82,13 @@ __all__ = [
 
 # Imported on first use, so that an op.py and the command line pay only for the contract.
 _LAZY = {
+    "accelerate": "frameworks.transformers",
     "cache_info": "runtime.selection",
     "export": "frameworks.package",
     "load": "frameworks.package",
-    "policy": "runtime.scope",
+    "policy": "frameworks.blocks",
     "register": "runtime.registry",
-    "trace": "runtime.scope",
+    "trace": "frameworks.blocks",
     "which": "frameworks.package",
 }
 

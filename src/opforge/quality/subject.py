@@ -61,8 +61,7 @@ def subjects(project: Project, names: Sequence[str], device: torch.device) -> li
 
 def preferring(implementation: Implementation) -> contextlib.AbstractContextManager[None]:
     """Put one implementation first, in the backward pass too, whatever the environment says."""
-    policy = Policy(prefer=(implementation.id,))
-    return scope.entered(scope.Scope(policy.key, scope.current.get().traces, policy))
+    return scope.following(Policy(prefer=(implementation.id,)))
 
 
 def with_gradients(args: Sequence[Any], indices: Sequence[int]) -> list[Any]:

@@ -3,9 +3,13 @@
 import logging
 import os
 import threading
-from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING
 
+from opforge.platforms.installed import entry_points
 from opforge.runtime import registry
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 GROUP = "opforge.plugins"
 
@@ -28,15 +32,17 @@ def load_plugins() -> dict[str, str | None]:
     return _errors
 
 
-def _declared() -> list[EntryPoint]:
+def _declared() -> list["EntryPoint"]:
     """The environment's come last, and so rank first."""
-    installed = sorted(entry_points(group=GROUP), key=lambda plugin: plugin.name)
-    named = ("".join(text.split()) for text in os.environ.get("OPFORGE_PLUGINS", "").split(","))
-    plugins = (*installed, *(EntryPoint(text, text, GROUP) for text in named if text))
+    plugins = list(entry_points(GROUP))
+    if setting := "".join(os.environ.get("OPFORGE_PLUGINS", "").split()).strip("\"'"):
+        from importlib.metadata import EntryPoint
+
+        plugins += [EntryPoint(text, text, GROUP) for text in setting.split(",") if text]
     return list({plugin.value: plugin for plugin in plugins}.values())
 
 
-def _load(plugin: EntryPoint) -> str | None:
+def _load(plugin: "EntryPoint") -> str | None:
     before = len(registry.additions)
     try:
         if callable(loaded := plugin.load()):

@@ -1,12 +1,12 @@
 """The policy and the open traces of the current thread or task."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from opforge.runtime.policy import Policy
-from opforge.runtime.settings import Names, amended, environment_policy
+from opforge.runtime.settings import environment_policy
 
 
 class Record(NamedTuple):
@@ -51,33 +51,12 @@ def resumed(forward: Scope) -> contextlib.AbstractContextManager[None]:
     return entered(forward._replace(traces=tuple(traces.values())))
 
 
-@contextlib.contextmanager
-def policy(
-    *,
-    prefer: Names | None = None,
-    per_op: Mapping[str, Names] | str | None = None,
-    allow: Names | None = None,
-    deny: Names | None = None,
-    strict: bool | None = None,
-) -> Iterator[None]:
-    """Decide which implementations run inside this block, in this thread or task.
-
-    prefer: kinds or ids to try before the default order of vendor, portable, reference.
-    per_op: an operator's whole order; what it leaves out never runs.
-    allow, deny: platforms or ids.
-    strict: the first choice in the order takes the call, or the call raises.
-
-    A setting that is left out keeps the value of the enclosing block or the environment.
-    """
-    outer = current.get()
-    inner = amended(outer.policy, prefer, per_op, allow, deny, strict)
-    with entered(Scope(inner.key, outer.traces, inner)):
-        yield
+def following(policy: Policy) -> contextlib.AbstractContextManager[None]:
+    return entered(Scope(policy.key, current.get().traces, policy))
 
 
 @contextlib.contextmanager
 def trace() -> Iterator[list[Record]]:
-    """Give a list that gains a record for each call in this block, and in its backward pass."""
     calls: list[Record] = []
     outer = current.get()
     with entered(outer._replace(traces=(*outer.traces, calls))):
