@@ -87,6 +87,11 @@ class Builder:
 
         An absent toolchain is a skip, unless its platform was named or the project requires it.
         """
+        if not project.compiles:
+            raise Error(
+                f"{project.package} is installed from a wheel, which holds its kernels ready built",
+                fix="run this in the project's source folder",
+            )
         named = [platforms.get(name) for name in platform_names]
         chosen = list(dict.fromkeys(named or platforms.known().values()))
         required = {platform.name for platform in named} | set(project.settings.require)

@@ -67,7 +67,8 @@ def _run(command: Sequence[str], scratch: Path, cached: bool) -> tuple[int, str]
         done = subprocess.run(
             [ccache, *command] if ccache else command,
             cwd=scratch,
-            env={**os.environ, "TMPDIR": str(scratch), "LC_ALL": "C"},
+            # ccache's direct mode would miss a new header that shadows an old one.
+            env={**os.environ, "TMPDIR": str(scratch), "LC_ALL": "C", "CCACHE_NODIRECT": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
