@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from support import REPOSITORY
+from support import PROBE, REPOSITORY
 
 # Tests never see the developer's settings. They share one cache, so the library builds once.
 for name in [name for name in os.environ if name.startswith("OPFORGE_")]:
@@ -41,3 +41,11 @@ def scaffold(tmp_path, cache):
 
     create_project(tmp_path / "myops")
     return tmp_path / "myops"
+
+
+@pytest.fixture(scope="session")
+def probe():
+    """The operators of projects/probe."""
+    import opforge
+
+    return opforge.load(PROBE)

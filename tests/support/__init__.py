@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+PROBE = REPOSITORY / "tests/projects/probe"
 TOOLS = REPOSITORY / ".tools"
 """Where the scripts in .ci/install put what slow tests need."""
 
@@ -45,3 +46,8 @@ def edit(path, old, new):
     text = path.read_text()
     assert old in text, f"{old!r} is not in {path}"
     path.write_text(text.replace(old, new))
+
+
+def ran(calls):
+    """A trace as a list of "op impl"."""
+    return [f"{call.op} {call.impl}" for call in calls]

@@ -1,0 +1,31 @@
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from opforge import ops
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_it_rounds_where_llama_does(device, dtype):
+    torch.manual_seed(0)
+    stock = LlamaRMSNorm(512).to(device, dtype).requires_grad_(False)
+    stock.weight.normal_()
+    x = torch.randn(64, 512, device=device).to(dtype)
+
+    differing = (ops.rms_norm(x, stock.weight) != stock(x)).float().mean()
+
+    assert differing < 0.002  # Rounding only once would change a quarter of them.
+
+
+def test_squares_are_added_in_float32(device):
+    x = torch.full((2, 4096), 60000.0, dtype=torch.float16, device=device)
+
+    assert torch.equal(ops.rms_norm(x, torch.ones_like(x[0])), torch.ones_like(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_nan_spoils_its_own_row_only(device, dtype):
+    x = torch.ones(3, 37, dtype=dtype, device=device)
+    x[1, 5] = torch.nan
+
+    assert ops.rms_norm(x, x[0]).isnan().sum(1).tolist() == [0, 37, 0]

@@ -1,0 +1,3 @@
+def softmax(x):
+    total = x.exp().sum(-1, keepdim=True)
+    return x.exp() / total, total

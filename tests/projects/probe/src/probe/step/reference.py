@@ -1,0 +1,2 @@
+def step(weight, change, count):
+    weight.sub_(change / count)

@@ -1,0 +1,2 @@
+def take(x, index, shape):
+    return x[index].reshape(shape)

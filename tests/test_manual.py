@@ -1,0 +1,51 @@
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+import opforge
+from support import REPOSITORY, write
+from support.docs import blocks, fences
+from support.tutorial import follow_tutorial
+
+
+def test_the_tutorial(tmp_path, cache):
+    follow_tutorial(Path(sys.executable).parent, tmp_path)
+
+
+def test_the_readmes_example():
+    exec(blocks("README.md", "python")[0], {})
+
+
+def test_the_contract_and_kernel_in_the_reference_pages_work_together(scaffold):
+    for page in ("docs/operators.md", "docs/kernels.md"):
+        write(scaffold, {info[1]: text for info, text in fences(page) if info[1:]})
+    x = torch.randn(3, 37, requires_grad=True)
+
+    with opforge.policy(strict=True):
+        result = opforge.load(scaffold).row_norm(x, squared=True)
+    result.sum().backward()
+
+    torch.testing.assert_close(result, x.square().sum(-1))
+    torch.testing.assert_close(x.grad, 2 * x)
+
+
+def test_the_build_settings_example(scaffold):
+    from opforge.build.project import open_project
+
+    (scaffold / "pyproject.toml").write_text(blocks("docs/building.md", "toml")[0])
+
+    assert open_project(scaffold).settings.build.on("cuda").archs == ("sm_80", "sm_90")
+
+
+def test_every_link_leads_somewhere_and_every_page_is_linked():
+    pages = {REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")}
+    targets = {
+        (page.parent / link).resolve()
+        for page in pages
+        for link in re.findall(r"\]\((?!http)([^)#\s]+)[^)]*\)", page.read_text())
+    }
+
+    assert {target for target in targets if not target.exists()} == set()
+    assert pages - targets <= {REPOSITORY / "README.md"}
