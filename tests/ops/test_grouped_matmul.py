@@ -1,13 +1,16 @@
+import json
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import opforge
 from opforge import ops
+from support import cli, python
 from support.docs import blocks
 
 IMPLEMENTATIONS = [
-    ("cpu", "vendor.mm"),
+    ("cpu", "vendor.aten"),
     ("cpu", "reference.torch"),
     pytest.param("cuda", "vendor.grouped_mm", marks=pytest.mark.gpu),
     pytest.param("cuda", "portable.triton", marks=pytest.mark.gpu),
@@ -79,6 +82,28 @@ def test_bad_offsets_are_clamped_on_gpu(impl):
     ends, meaning = [-(2**31), 300, 7, 450, 2**31 - 1, -5, 9], [0, 300, 300, 450, 1300, 1300, 1300]
 
     assert check("cuda", impl, 1300, 136, 264, ends, meaning) == {impl}
+
+
+@pytest.mark.slow
+def test_the_cpu_needs_no_triton():
+    python("""
+        import sys
+        sys.modules["triton"] = None
+        import torch
+        from opforge import ops
+        x, weight = torch.ones(2, 3), torch.ones(1, 3, 4, requires_grad=True)
+        ops.grouped_matmul(x, weight, torch.tensor([2], dtype=torch.int32)).sum().backward()
+        assert weight.grad.eq(2).all()
+    """)
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_in_the_interpreter():
+    done = cli(
+        "verify", "--device=cpu", "--json", "--op=grouped_matmul", env={"TRITON_INTERPRET": 1}
+    )
+
+    assert "portable.triton" in [result["impl"] for result in json.loads(done.stdout)["results"]]
 
 
 def test_the_manual():

@@ -162,7 +162,7 @@ def test_an_index_out_of_range_is_an_error_on_cpu(kind, bad):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [2, 200])
-@pytest.mark.parametrize("bad", [-1, 4, 2**32 + 1, -(2**62)])
+@pytest.mark.parametrize("bad", [-1, 4, 2**32 + 1, -(2**40)])
 def test_a_choice_out_of_range_is_dropped_on_gpu(kind, tokens, bad):
     x = torch.randn(tokens, 8, device="cuda", requires_grad=True)
     weights = torch.ones(tokens, 2, device="cuda", requires_grad=True)

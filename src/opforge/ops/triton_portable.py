@@ -1,9 +1,13 @@
-"""Loops and products that mean the same compiled and in Triton's interpreter."""
+"""Loops and products that work on each of Triton's back ends, and in its interpreter."""
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
+
+MAX_STAGES = 2 if torch.version.hip else 5
+"""Of a pipelined loop. Deeper ones outgrow the 64 KB of shared memory that ROCm devices have."""
 
 if triton.knobs.runtime.interpret:
 

@@ -73,7 +73,8 @@ def backward(
     given, lengths = (dy, q, k, v, out), (None, None, length, k.shape[2])
     seed = q.new_empty((), dtype=torch.int64)  # Only dropout reads it.
 
-    backend = _backend(q, k, v, causal)
+    with torch.enable_grad():  # Some kernels take fewer sizes when there are gradients.
+        backend = _backend(q.detach().requires_grad_(), k, v, causal)
     if q.is_cpu:
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *given, logsumexp, 0, causal, scale=scale
@@ -102,12 +103,10 @@ def backward(
 
 
 def _backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> SDPBackend | None:
-    """PyTorch's own choice on a GPU, for a call that may need gradients."""
+    """PyTorch's own choice on a GPU. Each gives the same logsumexp, so the passes may differ."""
     if q.is_cpu:
         return None
-    with torch.enable_grad():
-        q = q.detach().requires_grad_()
-        return SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=True))
+    return SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=True))
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

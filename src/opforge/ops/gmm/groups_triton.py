@@ -1,5 +1,6 @@
 """Reads the offsets on the device, clamping bad ones as group_slices does."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -35,3 +36,32 @@ def why_not(x: Tensor, offsets: Tensor) -> str | None:
     if x.dtype == float64:
         return "has no float64 variant"
     return f"takes fewer than {MAX_GROUPS} groups" if offsets.numel >= MAX_GROUPS else None
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _clamp(
+    offsets: tl.tensor, out: tl.tensor, rows: int, GROUPS: tl.constexpr, SLOTS: tl.constexpr
+) -> None:
+    slots = tl.arange(0, SLOTS)
+    tl.store(out + slots, edges(offsets, slots, GROUPS, rows), slots < GROUPS)
+
+
+def clamped(offsets: torch.Tensor, rows: int) -> torch.Tensor:
+    groups = len(offsets)
+    out = offsets.new_empty(groups)
+    _clamp[(1,)](offsets.contiguous(), out, rows, groups, slots_for(groups), num_warps=1)
+    return out
+
+
+@triton.jit(do_not_specialize=["last", "rows"])
+def _clear_rest(out: tl.tensor, ends: tl.tensor, last: int, rows: int, N: tl.constexpr) -> None:
+    BLOCK: tl.constexpr = 4096
+    start, end = tl.load(ends + last).to(tl.int64) * N, rows.to(tl.int64) * N
+    for first in range(start + tl.program_id(0) * BLOCK, end, tl.num_programs(0) * BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        tl.store(out + at, 0.0, at < end)
+
+
+def clear_rest(out: torch.Tensor, ends: torch.Tensor) -> None:
+    """Zero the rows after the last group, given clamped offsets."""
+    _clear_rest[(128,)](out, ends, len(ends) - 1, *out.shape)

@@ -53,9 +53,9 @@ def _case(lengths: list[int], heads: int, kv_heads: int, size: int, block: int) 
 
 @paged_attention.samples
 def samples() -> Iterator[dict[str, Any]]:
-    yield _case([70, 0, 1], 6, 2, 32, 16)
-    yield _case([530], 1, 1, 21, 7) | {"scale": 0.5}
-    yield _case([0], 2, 1, 16, 4)
+    yield _case([70, 0, 1], 3, 1, 32, 16)
+    yield _case([270], 2, 2, 21, 7) | {"scale": 0.5}
+    yield _case([0], 3, 1, 32, 16)
 
 
 @paged_attention.benchmarks

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from opforge import Tensor, float64
 
-from ...triton_portable import dot, steps
+from ...triton_portable import MAX_STAGES, dot, steps
 from ..scores import scale_of
 from .pages import readable_tokens
 
@@ -20,13 +20,12 @@ MIN_SPLIT_TOKENS = 128
 HEADS = 16
 """Query heads in one program: the fewest rows that the matrix units take."""
 
-PROGRAMS_PER_PROCESSOR = 2
-TILE_BYTES = 16384
-WARPS = 4
-STAGES = 3
+# Chosen on an H200, as the best over batches of 1, 32 and 40.
+PROGRAMS_PER_PROCESSOR = 8
+TILE_BYTES = 8192
 
 
-@triton.jit(do_not_specialize=["blocks", "table_width"])
+@triton.jit(do_not_specialize=["block_table", "seq_lens", "blocks", "table_width"])
 def _attend(
     q: tl.tensor,
     k_cache: tl.tensor,
@@ -53,7 +52,7 @@ def _attend(
     program, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     sequence, kv_head = program // (parts * KV_HEADS), program // parts % KV_HEADS
     member = program % parts * HEADS + tl.arange(0, HEADS)
-    head, column = program // parts * GROUP + member, tl.arange(0, COLUMNS)[None, :].to(tl.int64)
+    head, column = program // parts * GROUP + member, tl.arange(0, COLUMNS)[None, :]
     in_head = (column < SIZE) | (SIZE == COLUMNS)
     in_q = (member < GROUP)[:, None] & in_head
     queries = tl.load(q + head[:, None] * SIZE + column, in_q, 0.0)
@@ -62,8 +61,8 @@ def _attend(
     share = tl.cdiv(length.to(tl.int32), splits * TOKENS) * TOKENS
     end = tl.minimum(length.to(tl.int32), (split + 1) * share)
     table = block_table + sequence * table_width
-    k_cache += kv_head * k_strides[2] + column * k_strides[3]
-    v_cache += kv_head * v_strides[2] + column * v_strides[3]
+    k_cache += kv_head * k_strides[2] + column
+    v_cache += kv_head * v_strides[2] + column
 
     largest = tl.full((HEADS,), -3.0e38, tl.float32)
     total = tl.zeros((HEADS,), tl.float32)
@@ -118,7 +117,7 @@ def _merge(
 @functools.cache
 def _processors(device: torch.device) -> int:
     describe = getattr(torch.get_device_module(device), "get_device_properties", None)
-    return getattr(describe(device), "multi_processor_count", 64) if describe else 1
+    return getattr(describe(device), "multi_processor_count", 64) if describe else 4
 
 
 def plan(q: Tensor, *others: object) -> str | None:
@@ -140,13 +139,14 @@ def launch(
         readable_tokens(k_cache, block_table, seq_lens)
     if not q.numel():
         return
+    k_cache, v_cache = (c if c.stride(3) == 1 else c.contiguous() for c in (k_cache, v_cache))
     (batch, heads, size), (blocks, block_size, kv_heads, _) = q.shape, k_cache.shape
     group, table_width = heads // kv_heads, block_table.shape[1]
     programs = batch * kv_heads * -(-group // HEADS)
     wanted = PROGRAMS_PER_PROCESSOR * _processors(q.device) // programs
     splits = max(min(wanted, table_width * block_size // MIN_SPLIT_TOKENS, MAX_SPLITS), 1)
     columns = max(1 << (size - 1).bit_length(), 16)
-    tokens = min(TILE_BYTES // (columns * q.itemsize), 128)
+    tokens = min(max(TILE_BYTES // (columns * q.itemsize), 16), 64)
 
     partial = out
     if splits > 1:
@@ -156,8 +156,7 @@ def launch(
         *(partial, k_cache.stride(), v_cache.stride(), blocks, table_width),
         scale_of(q, scale) * math.log2(math.e),
         *(kv_heads, group, size, block_size, HEADS, tokens, columns, splits > 1),
-        num_warps=WARPS,
-        num_stages=STAGES,
+        num_stages=MAX_STAGES,  # Half of them go to looking up the blocks.
     )
     if splits > 1:
         slots = max(1 << (splits - 1).bit_length(), 16)

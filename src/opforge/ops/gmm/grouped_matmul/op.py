@@ -41,7 +41,7 @@ def _case(rows: int, depth: int, width: int, ends: list[int]) -> dict[str, Any]:
 
 @grouped_matmul.samples
 def samples() -> Iterator[dict[str, Any]]:
-    yield _case(80, 48, 32, [1, 1, 70]) | {"_label": "an empty group and spare rows"}
+    yield _case(200, 48, 32, [1, 1, 170]) | {"_label": "an empty group and spare rows"}
     yield _case(1, 7, 5, [1])
     yield _case(0, 16, 16, [0, 0]) | {"_gradients": []}
 

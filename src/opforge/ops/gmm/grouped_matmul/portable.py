@@ -6,7 +6,7 @@ import triton.language as tl
 
 from opforge import Tensor
 
-from ...triton_portable import dot
+from ...triton_portable import MAX_STAGES, dot
 from ..groups import check_offsets
 from ..groups_triton import edges, pick, slots_for, why_not
 
@@ -69,11 +69,12 @@ def _multiply(
 
 
 def _tiling(rows_per_group: int, dtype: torch.dtype) -> Tiling:
+    """The 16-bit tiles were chosen on an H200, among those that fit 99 KB of shared memory."""
     if dtype == torch.float32:
         return Tiling(16 if rows_per_group <= 16 else 64, 64, 32, 4, 2)
     if rows_per_group <= 8:
         return Tiling(16, 64, 128, 4, 4)
-    return Tiling(64, 128, 64, 4, 4) if rows_per_group <= 64 else Tiling(128, 128, 64, 4, 3)
+    return Tiling(64, 128, 64, 4, 4) if rows_per_group <= 32 else Tiling(128, 128, 64, 4, 3)
 
 
 def plan(x: Tensor, weight: Tensor, offsets: Tensor) -> str | None:
@@ -92,5 +93,5 @@ def launch(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: to
     _multiply[(tiles,)](
         *(*tensors, rows, x.stride(), weight.stride(), *sizes),
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=min(tiling.stages, MAX_STAGES),
     )

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from opforge import Tensor
 
-from ...triton_portable import dot, steps
+from ...triton_portable import MAX_STAGES, dot, steps
 from ..groups import check_offsets
 from ..groups_triton import edges, pick, slots_for, why_not
 
@@ -63,4 +63,6 @@ def launch(dy: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor, out: torch.
     *tile, warps, stages = _tiling(x.dtype)
     grid = (triton.cdiv(depth, tile[0]) * triton.cdiv(width, tile[1]), groups)
     sizes = (len(x), groups, slots_for(groups), depth, width, *tile)
-    _accumulate[grid](dy, x, offsets, out, *sizes, num_warps=warps, num_stages=stages)
+    _accumulate[grid](
+        dy, x, offsets, out, *sizes, num_warps=warps, num_stages=min(stages, MAX_STAGES)
+    )

@@ -4,7 +4,7 @@ import torch
 
 from opforge import Tensor
 
-from ..grouped_mm import clamped, dense, why_not
+from ..grouped_mm import dense, why_not
 
 PLATFORMS = ("cuda",)
 
@@ -16,4 +16,6 @@ def plan(dy: Tensor, x: Tensor, offsets: Tensor) -> str | None:
 def grouped_matmul_backward(
     dy: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor
 ) -> torch.Tensor:
+    from ..groups_triton import clamped
+
     return torch._grouped_mm(dense(x).T, dense(dy), clamped(offsets, len(x)))

@@ -1,8 +1,9 @@
-"""torch.mm for each group, straight into the output."""
+"""PyTorch's GEMM for each group, straight into the output."""
 
 import torch
 
 from ..groups import group_slices
+from ..product import multiply
 
 PLATFORMS = ("cpu",)
 STRIDED = True
@@ -12,5 +13,5 @@ def launch(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: to
     groups = group_slices(offsets, len(x))
     for index, group in enumerate(groups):
         if group.start < group.stop:
-            torch.mm(x[group], weight[index], out=out[group])
+            multiply(x[group], weight[index], out[group])
     out[groups[-1].stop :].zero_()
