@@ -97,6 +97,13 @@ def test_an_sdk_is_found_through_its_compiler_on_path(name, machine):
     assert platforms.get(name).home() == home
 
 
+def test_a_distributions_rocm_is_found_through_hipcc(machine):
+    write(machine.root, {"include/hip/hip_runtime.h": ""})
+    hipcc = machine.program("hipcc", "")
+
+    assert platforms.get("rocm").toolchain().compiler == (str(hipcc),)
+
+
 def test_cuda_is_found_in_nvidias_wheels(machine, monkeypatch):
     home = machine.cuda("13.0.88", "site/nvidia/cu13")
     monkeypatch.syspath_prepend(machine.root / "site")

@@ -125,10 +125,12 @@ def test_a_vendors_script_is_taken_in_once(machine, project, monkeypatch):
         export CFLAGS="$CFLAGS -g" LINES_OF_TEXT=$'one\ntwo' QUERY_XPATH=a::b
         unset STALE
         helper() { :; }; export -f helper
+        trap 'echo LEAK=1' EXIT
         cd /
     """
     path = write(project / "it's $(here)", {"set_env.sh": script}) / "set_env.sh"
     monkeypatch.setenv("STALE", "1")
+    monkeypatch.setenv("BASH_ENV", str(write(project, {"rc": "echo LEAK=1"}) / "rc"))
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.delenv("CFLAGS", raising=False)
 
@@ -253,6 +255,17 @@ def test_an_absent_sdk_is_a_warning_and_a_wrong_setting_an_error(project):
     assert (absent.stdout, "no MACA SDK" in absent.stderr) == ("export A=1\n", True)
     assert (wrong.returncode, wrong.stdout) == (1, "")
     assert "MACA_PATH is /no/such/folder" in wrong.stderr
+
+
+def test_the_manuals_first_examples(project, machine):
+    machine.program("opforge", f'exec {shlex.quote(sys.executable)} -m opforge "$@"')
+    (project / "pyproject.toml").write_text(blocks(PAGE, "toml")[0])
+    first = blocks(PAGE, "bash")[0] + blocks("docs/platforms.md", "bash")[0]
+
+    done = run("bash", "-ec", first)
+
+    assert (done.stdout.count("usable"), done.stderr) == (2, "")
+    assert env("cuda")["NCCL_DEBUG"] == "WARN"
 
 
 def test_the_manuals_kunlunxin_set_up(project, machine, monkeypatch):

@@ -57,9 +57,9 @@ class SdkPlatform(Platform):
         # Ports of CUDA projects point CUDA_HOME at whichever SDK they use.
         if borrowed := environ.get("CUDA_HOME"):
             yield from filter(self.is_sdk, [Path(borrowed).absolute()])
-        name = os.path.basename(self.compilers[0])
-        if found := shutil.which(name, path=environ.get("PATH")):
-            yield from filter(self.is_sdk, Path(found).resolve().parents[1:4])
+        for name in dict.fromkeys(map(os.path.basename, self.compilers)):
+            if found := shutil.which(name, path=environ.get("PATH")):
+                yield from filter(self.is_sdk, Path(found).resolve().parents[1:4])
         yield from filter(os.path.isdir, map(system.path, self.usual_homes))
 
     def is_sdk(self, folder: Path) -> bool:

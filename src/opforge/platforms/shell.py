@@ -24,7 +24,7 @@ _FRAME = """
 _opforge_tool=$1 _opforge_name=$2
 set --
 {{ {action}; }} >&2 || exit
-command -p env -0
+printf '\\0' && command -p env -0
 """
 
 
@@ -95,12 +95,13 @@ def _after(
         listing = run(command, TIMEOUT_S, environ)
     except ToolFailure as failure:
         raise Error(refusal, found=str(failure), fix="try it in bash, and correct that") from None
-    if not listing:
+    entries = listing.split("\0")[1:-1]  # Start-up files and exit traps may print around them.
+    if not entries:
         raise Error(refusal, found="it ends the shell", fix="use return in place of exit")
 
     def settable(key: str) -> bool:
         return bool(re.fullmatch(NAME, key)) and not _SHELLS_OWN.fullmatch(key)
 
-    pairs = (entry.partition("=") for entry in listing.split("\0"))
+    pairs = (entry.partition("=") for entry in entries)
     made = {key: value for key, _, value in pairs if settable(key) and "_opforge_" not in key}
     return {key: value for key, value in environ.items() if not settable(key)} | made

@@ -26,7 +26,9 @@ def main(log, *arguments):
 
     *options, _, source, _, output = flags
     marks = [f"-D__{language.upper()}CC__"] if language in ("maca", "musa") else []
-    if status := subprocess.call(["g++", *options, *marks, "-E", "-xc++", source, "-o", "all.ii"]):
+    if status := subprocess.call(
+        ["g++", *options, *marks, "-O0", "-E", "-xc++", source, "-o", "all.ii"]
+    ):
         return status
     text = Path("all.ii").read_text()
     Path("all.ii").write_text(re.sub(r"(\w+)<<<(.*?)>>>", r"wavefronts::launcher(\1, \2)", text))

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <math.h>
+#include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,10 +33,11 @@ inline constexpr int warpSize = LANES;
 
 namespace wavefronts {
 
-enum class State { running, shuffling, at_barrier, done };
+enum class State { shuffling, at_barrier, done };
 
 struct Thread {
-  ucontext_t context;
+  jmp_buf paused;
+  bool started;
   dim3 index;
   State state;
   int distance;
@@ -47,12 +49,32 @@ struct Thread {
 inline constexpr int max_threads = 1024;
 inline Thread threads[max_threads];
 inline Thread* current;
-inline ucontext_t scheduler;
+inline jmp_buf scheduler;
+inline void (*body)(const void*);
+inline const void* closure;
 inline int error;
 
+// Not swapcontext, which makes a system call each time.
 inline void pause(State state) {
   current->state = state;
-  swapcontext(&current->context, &scheduler);
+  if (!_setjmp(current->paused)) _longjmp(scheduler, 1);
+}
+
+// A fiber serves one block after another.
+inline void serve() {
+  for (;; pause(State::done)) body(closure);
+}
+
+inline void resume() {
+  threadIdx = current->index;
+  if (_setjmp(scheduler)) return;
+  if (current->started) _longjmp(current->paused, 1);
+  current->started = true;
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {current->stack, 0, sizeof current->stack};
+  makecontext(&start, serve, 0);
+  setcontext(&start);
 }
 
 // Whether any lane took part.
@@ -74,9 +96,7 @@ inline bool advance(Thread* lanes, int count) {
   State resumed = State::at_barrier;
   do {
     for (current = lanes; current < lanes + count; ++current) {
-      if (current->state != resumed) continue;
-      threadIdx = current->index;
-      swapcontext(&scheduler, &current->context);
+      if (current->state == resumed) resume();
     }
     resumed = State::shuffling;
   } while (exchange(lanes, count));
@@ -86,23 +106,11 @@ inline bool advance(Thread* lanes, int count) {
   return false;
 }
 
-inline void (*body)(const void*);
-inline const void* closure;
-
-// A fiber serves one block after another.
-inline void serve() {
-  for (;; pause(State::done)) body(closure);
-}
-
 inline void run_block(int count) {
   for (int i = 0; i < count; ++i) {
     Thread& thread = threads[i];
     thread.index = dim3(i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y);
     thread.state = State::at_barrier;
-    if (thread.context.uc_stack.ss_sp) continue;
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack, 0, sizeof thread.stack};
-    makecontext(&thread.context, serve, 0);
   }
   for (bool waiting = true; waiting;) {
     waiting = false;
