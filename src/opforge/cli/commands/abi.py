@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -42,6 +43,7 @@ def diff(
     from opforge.diagnose.abi.release import open_releases
     from opforge.diagnose.abi.uses import find_uses, read_sources
 
+    gc.disable()  # Parsing makes millions of objects and no cycles, and the process is short.
     with open_releases(old, new) as releases:
         sources = read_sources(used_by or (), (old, new))
         difference = compare(*releases)

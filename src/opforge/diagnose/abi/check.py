@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opforge import platforms
 from opforge.diagnose.abi.elf import Elf, Symbol
-from opforge.diagnose.abi.gpu_code import gpu_architectures
+from opforge.diagnose.abi.gpu_code import gpu_architectures, serves
 from opforge.diagnose.abi.loader import (
     Host,
     Library,
@@ -194,25 +194,17 @@ def _explain(symbol: Symbol, needer: Elf, neighbours: Neighbours | None) -> Prob
 
 
 def _missing_gpu_code(path: Path, archs: tuple[str, ...], notes: list[str]) -> Iterator[Problem]:
-    devices_seen = False
-    for platform in platforms.known().values() if archs else ():
-        if not (own := [arch for arch in archs if platform.parse_arch(arch)]):
-            continue
-        for device in platform.device_archs():
-            devices_seen = True
-            if not _runs(own, device, platform):
-                detail = f"{path.name} has code for {', '.join(own)}, and this GPU is {device}"
-                yield Problem("missing-gpu-arch", detail, f"rebuild it for {device}")
-    if archs and not devices_seen:
-        notes.append(f"it has code for {', '.join(archs)}; no such GPU is here to check against")
-
-
-def _runs(archs: list[str], device: str, platform: platforms.Platform) -> bool:
-    """`runs_on` takes portable code for granted, as opforge's builds have it. Others may not."""
-    for arch in archs:
-        target = platform.parse_arch(arch) or arch
-        numbers = [int(re.sub(r"\D", "", name) or 0) for name in (target, device)]
-        machine_code_only = arch.startswith("sm_") and numbers[0] // 10 != numbers[1] // 10
-        if platform.runs_on([target], device) and not machine_code_only:
-            return True
-    return False
+    listed = ", ".join(archs)
+    # With code for a target that no platform knows, such as a generic one, nothing is certain.
+    devices = [
+        (platform, device)
+        for platform in platforms.known().values()
+        if archs and all(map(platform.parse_arch, archs))
+        for device in platform.device_archs()
+    ]
+    for platform, device in dict.fromkeys(devices):
+        if not any(serves(arch, device, platform) for arch in archs):
+            detail = f"{path.name} has code for {listed}, and this GPU is {device}"
+            yield Problem("missing-gpu-arch", detail, f"rebuild it for {device}")
+    if archs and not devices:
+        notes.append(f"it has code for {listed}, which was not checked against a GPU")

@@ -27,12 +27,12 @@ class Comparison:
 
     def changes(self) -> Iterator[Change]:
         # Types come first, so that the members of a renamed class are compared with its successor's.
-        yield from self._compare(lambda found: found.kind in TYPES)
-        yield from self._compare(lambda found: found.kind not in TYPES)
-
-    def _compare(self, wanted: Callable[[Declaration], bool]) -> Iterator[Change]:
-        lost: list[Declaration] = []
         paired: set[int] = set()
+        yield from self._compare(lambda found: found.kind in TYPES, paired)
+        yield from self._compare(lambda found: found.kind not in TYPES, paired)
+
+    def _compare(self, wanted: Callable[[Declaration], bool], paired: set[int]) -> Iterator[Change]:
+        lost: list[Declaration] = []
         for group in self.old.values():
             if befores := [found for found in group if wanted(found)]:
                 afters = self.new.get(self._new_name(befores[0]), [])
@@ -133,11 +133,16 @@ class Comparison:
                 a for a in afters[:MAX_RIVALS] if a.kind in CALLABLES and still_callable(before, a)
             )
             fallback = next(heir, None) if before.kind in CALLABLES else None
+            fallback = fallback or next((a for a in spare if a.qualifiers == "using"), None)
             yield before, spare[partners[i]] if i in partners else fallback
 
     def _survivor(self, before: Declaration, after: Declaration) -> Iterator[Change]:
         if before.kind in TYPES and after.kind == "alias":
             self._follow_alias(before, after)
+        if before.bases != after.bases:  # A base may still be one, at a remove.
+            ancestors = {name.rpartition("::")[2] for name in self._ancestors(after.name)}
+            kept = [base for base in before.bases if base.rpartition(" ")[2] in ancestors]
+            after = after._replace(bases=tuple(dict.fromkeys([*after.bases, *kept])))
         if before.owner in self._renamed:
             after_name, old_name = (n.rpartition("::")[2] for n in (after.owner, before.owner))
             spelt = _respelt(before, old_name, after_name)
@@ -152,10 +157,7 @@ class Comparison:
                 yield Change("moved", before, after, "source")
 
     def _follow_alias(self, before: Declaration, alias: Declaration) -> None:
-        target = alias.type.replace(" ", "").removeprefix("::")
-        scope = alias.scope.split("::")
-        names = ("::".join([*filter(None, scope[:n]), target]) for n in range(len(scope), -1, -1))
-        if known := next((name for name in names if name in self.new and name != alias.name), None):
+        if (known := self._look_up(alias.type, alias.name)) in self.new and known != alias.name:
             self._renamed[before.name] = known
         else:
             self._whole.add(before.name)
@@ -191,7 +193,7 @@ class Comparison:
     def _removal(self, found: Declaration) -> Change:
         name = self._new_name(found)
         owner = name[: -len(found.short_name) - 2]
-        if found.owner and (heir := self._inherited(found, owner, set())):
+        if found.owner and (heir := self._inherited(found, owner)):
             return Change("moved", found, heir, "none", "it is now inherited")
         if "override" in found.flags:
             return Change("removed", found, None, "none", "it only overrode a base's method")
@@ -200,19 +202,28 @@ class Comparison:
         detail = "other overloads remain" if name in self.new else ""
         return Change("removed", found, None, "source", detail, "private" in found.flags)
 
-    def _inherited(self, member: Declaration, owner: str, seen: set[str]) -> Declaration | None:
-        seen.add(owner)
-        scope = owner.split("::")
-        for base in (base for found in self.new.get(owner, ()) for base in found.bases):
-            spelt = base.partition("<")[0].replace(" ", "").removeprefix("::")
-            for name in ("::".join([*scope[:n], spelt]) for n in range(len(scope))):
-                if name in self.new and name not in seen and len(seen) < MAX_RIVALS:
-                    for other in self.new.get(f"{name}::{member.short_name}", ()):
-                        if same_overload(member, other) and "private" not in other.flags:
-                            return other
-                    if heir := self._inherited(member, name, seen):
-                        return heir
+    def _inherited(self, member: Declaration, owner: str) -> Declaration | None:
+        for ancestor in self._ancestors(owner):
+            for other in self.new.get(f"{ancestor}::{member.short_name}", ()):
+                if same_overload(member, other) and "private" not in other.flags:
+                    return other
         return None
+
+    def _ancestors(self, name: str) -> list[str]:
+        """A class's bases in the new release, then theirs, as far as the changed headers tell."""
+        lineage = [name]
+        for heir in lineage:
+            for base in (base for found in self.new.get(heir, ()) for base in found.bases):
+                known = self._look_up(base.partition("<")[0], heir)
+                if known not in lineage and len(lineage) < MAX_RIVALS:
+                    lineage.append(known)
+        return lineage[1:]
+
+    def _look_up(self, spelling: str, user: str) -> str:
+        """The full name of a type that this declaration mentions; as spelt, if it is not found."""
+        spelt, scope = spelling.replace(" ", "").removeprefix("::"), user.split("::")
+        names = ("::".join([*scope[:count], spelt]) for count in reversed(range(len(scope))))
+        return next((name for name in names if name in self.new and name != user), spelt)
 
 
 def by_name(declarations: Iterable[Declaration]) -> Groups:
@@ -281,7 +292,7 @@ def _succession(before: Declaration, after: Declaration, old: set[str], new: set
     alike = same_type(before.type, after.type) and len(before.parameters or ()) == len(
         after.parameters or ()
     )
-    if not (alike and same_overload(before, after)):
+    if before.kind == "generated" or not (alike and same_overload(before, after)):
         return 0
     if before.kind in TYPES:
         shared, evidence = overlap(old, new), 6 * len(old)
@@ -295,5 +306,5 @@ def _succession(before: Declaration, after: Declaration, old: set[str], new: set
         None, before.short_name[:200], after.short_name[:200]
     ).ratio()
     # The less there is to a declaration, the more alike the names must be.
-    needed = 0.7 if evidence < 12 else 0.5 if shared < 1 or not (before.body or old) else 0
+    needed = 0.8 if evidence < 12 else 0.5 if shared < 1 or not (before.body or old) else 0
     return shared * spelling + 0.01 if spelling >= needed else 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from opforge.diagnose.abi.model import Declaration
-from opforge.diagnose.abi.source import compact, joined, tokens
+from opforge.diagnose.abi.source import compact, joined, split_commas, tokens
 
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
@@ -48,6 +48,12 @@ class Reading:
         if (ending := _ENDINGS.get(" ".join(words[-3:]))) is not None and ")" in words:
             self._flags.add(ending)
             words = [*words[:-3], ";"]
+        value: list[str] = []
+        at = words.index("=") if "=" in words else 0
+        if at and not {"(", "operator"}.intersection(words[:at]) and _is_one(words[at:]):
+            # An initial value can be anything, such as a macro call that holds a whole program.
+            words, value = [*words[:at], ";"], words[at + 1 : -1]
+        self._value = joined(value, renamed)
         if len(words) > MAX_TOKENS:
             return
         # The grammar takes no bare braces as a default argument, so they are given a type.
@@ -84,7 +90,7 @@ class Reading:
                 compact(" ".join(self._all(name))),
                 type=self._type([*prefix, *self._nameless(declarator)]),
                 flags=frozenset(self._flags & {"static"}),
-                body=joined(self._all(value), self.renamed) if value else "",
+                body=joined(self._all(value), self.renamed) if value else self._value,
             )
 
     def _function(
@@ -100,7 +106,7 @@ class Reading:
             words = self._nameless(parameter, default.start_byte if default else None)
             types.append(_by_value(self._type(words[:-1] if default else words)))
             if default:
-                defaults.append(joined(self._all(default), self.renamed))
+                defaults.append(joined(self._all(default), {**self.renamed, "NULL": "nullptr"}))
             if own := _descend(parameter.child_by_field_name("declarator"))[0]:
                 names["".join(self._all(own))] = f"$p{len(types)}"
         self.renamed.update(names)
@@ -158,6 +164,11 @@ class Reading:
         return plain_type(words, self.renamed)
 
 
+def _is_one(words: list[str]) -> bool:
+    """Whether no second declarator follows, as in `int a = 1, b;`."""
+    return "," not in words or words[1] == "R" or len(list(split_commas(words))) == 1
+
+
 def spell_name(words: list[str]) -> str:
     """`operator` is always followed by one space, which is how its scope is told from its type."""
     at = words.index("operator") + 1 if "operator" in words else len(words)
@@ -173,6 +184,8 @@ def plain_type(words: list[str], renamed: Mapping[str, str]) -> str:
         if head.count("<") == head.count(">") and not {"*", "&", "("}.intersection(head):
             words = ["const", *head, *words[at + 1 :]]
     text = joined(words, renamed)
+    if "(" in words:  # std::function<void(Tensor &name)>
+        text = re.sub(r"(?<=[&*]) (?!const)[A-Za-z_]\w*(?= [,)])", "", text)
     if " int" in text:
         for long, short in _SYNONYMS.items():
             text = f" {text} ".replace(f" {long} ", f" {short} ").strip()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from opforge.diagnose.abi.compare import Comparison, by_name
 from opforge.diagnose.abi.effects import same_overload
 from opforge.diagnose.abi.model import EFFECTS, Change, Declaration, Unparsed
+from opforge.diagnose.abi.parse import substance
 from opforge.diagnose.abi.release import Release
 from opforge.diagnose.abi.source import tokens
 
@@ -23,17 +24,18 @@ class Diff:
     unparsed: list[tuple[str, Unparsed]]
     """With "old" or "new". What reads the same on both sides is left out: it has not changed."""
     moved_headers: dict[str, str]
-    parsed_count: int
 
 
 def diff(old: Release, new: Release) -> Diff:
     before, after = old.checksums, new.checksums
     gone = [name for name in before if name not in after]
     fresh = [name for name in after if name not in before]
-    moved = _copies(gone, old, new)
-    copied = set(moved.values())
     edited = [name for name in before if after.get(name, before[name]) != before[name]]
-    gone, fresh = [n for n in gone if n not in moved], [n for n in fresh if n not in copied]
+    edited = [name for name in edited if substance(old.read(name)) != substance(new.read(name))]
+    moved = _copies(gone, old, new)
+    gone, fresh = _unmoved(gone, fresh, moved)
+    moved |= _near_copies(gone, fresh, old, new)
+    gone, fresh = _unmoved(gone, fresh, moved)
 
     # Side by side, so that the statements which two versions share are still in the cache.
     for name, release in sorted(
@@ -70,7 +72,7 @@ def diff(old: Release, new: Release) -> Diff:
             change = Change("moved", subject, kept, "none", "its old header still brings it in")
         changes.append(change)
     changes += _header_changes(gone, fresh, moved)
-    return Diff(sorted(changes, key=_order), unparsed, moved, 2 * len(edited) + len(gone + fresh))
+    return Diff(sorted(changes, key=_order), unparsed, moved)
 
 
 def _order(change: Change) -> tuple[int, int, bool, str, int]:
@@ -83,10 +85,10 @@ def _header_changes(gone: list[str], fresh: list[str], moved: dict[str, str]) ->
     def header(name: str) -> Declaration:
         return Declaration("header", name, file=name)
 
-    arrived = set(moved.values())
+    gone, fresh = _unmoved(gone, fresh, moved)
     yield from (Change("moved", header(a), header(b), "source") for a, b in moved.items())
-    yield from (Change("removed", header(n), None, "source") for n in gone if n not in moved)
-    yield from (Change("added", None, header(n), "none") for n in fresh if n not in arrived)
+    yield from (Change("removed", header(n), None, "source") for n in gone)
+    yield from (Change("added", None, header(n), "none") for n in fresh)
 
 
 def _nearness(first: str, second: str) -> int:
@@ -108,6 +110,26 @@ def _copies(gone: list[str], old: Release, new: Release) -> dict[str, str]:
         if found := namesakes or [other for other in sole if other not in old.entries]:
             moved[name] = max(found[:200], key=lambda n: (n not in old.entries, _nearness(name, n)))
     return moved
+
+
+def _near_copies(gone: list[str], fresh: list[str], old: Release, new: Release) -> dict[str, str]:
+    """Headers that are elsewhere under the same name, with only their includes or guard mended."""
+    wanted, holders = {posixpath.basename(name) for name in gone}, defaultdict(list)
+    for name in fresh:
+        if (base := posixpath.basename(name)) in wanted:
+            holders[base, substance(new.read(name))].append(name)
+    return {
+        name: max(found[:200], key=lambda other: _nearness(name, other))
+        for name in gone
+        if (found := holders.get((posixpath.basename(name), substance(old.read(name)))))
+    }
+
+
+def _unmoved(
+    gone: list[str], fresh: list[str], moved: dict[str, str]
+) -> tuple[list[str], list[str]]:
+    arrived = set(moved.values())
+    return [name for name in gone if name not in moved], [n for n in fresh if n not in arrived]
 
 
 def _edited_moves(gone: list[str], fresh: list[str], old: Release, new: Release) -> dict[str, str]:

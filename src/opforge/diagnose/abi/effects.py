@@ -96,7 +96,8 @@ def _differences(before: Declaration, after: Declaration) -> Iterator[Finding]:
         if level in after.flags - before.flags and "private" not in before.flags:
             yield "source", f"it is now {level}"
     if before.kind != "enumerator":
-        yield from (_GAINED[flag] for flag in sorted(after.flags - before.flags) if flag in _GAINED)
+        gained = after.flags - before.flags - (set() if before.parameters else {"explicit"})
+        yield from (_GAINED[flag] for flag in sorted(gained) if flag in _GAINED)
         yield from (_LOST[flag] for flag in sorted(before.flags - after.flags) if flag in _LOST)
     elif "scoped" in after.flags - before.flags:
         yield "source", "it must now be qualified with its enum"
@@ -114,8 +115,13 @@ def _differences(before: Declaration, after: Declaration) -> Iterator[Finding]:
 
 
 def _template(before: Declaration, after: Declaration) -> Iterator[Finding]:
-    old, new = before.template, after.template
+    old, new = (
+        tuple(p for p in found.template if "enable_if" not in p and " requires " not in p)
+        for found in (before, after)
+    )
     if _same_types(old, new):
+        if not _same_types(before.template, after.template):
+            yield "none", "its constraints changed"
         return
     kept = len(new) >= len(old) and all(
         same_type(a, b) or same_type(a, b.partition(" = ")[0])
@@ -151,7 +157,7 @@ def _signature(before: Declaration, after: Declaration) -> Iterator[Finding]:
                 yield "meaning", f"the default of parameter {index + 1} changed"
     if len(old) == len(new) and now.keys() - was.keys():
         yield "none", "a parameter has gained a default"
-    if before.body.split() != after.body.split():
+    if before.body.strip() != after.body.strip():
         yield "none", "its body changed"
 
 

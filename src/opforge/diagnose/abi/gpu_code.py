@@ -9,6 +9,7 @@ from pathlib import Path
 
 from opforge.diagnose.abi.elf import Elf
 from opforge.errors import Unavailable
+from opforge.platforms import Platform
 
 MAX_IMAGES = 500_000
 """The largest vendor libraries hold some thousands."""
@@ -42,6 +43,17 @@ def gpu_architectures(path: Path) -> tuple[str, ...]:
                         raise ValueError
                     found.add(image)
     return tuple(sorted(found - {""}, key=_natural_order))
+
+
+def serves(arch: str, device: str, platform: Platform) -> bool:
+    """Whether one image runs on a device.
+
+    `runs_on` takes PTX for granted, as opforge's own builds have it. Machine code alone stays
+    within its major version.
+    """
+    if arch.startswith("sm_") and _natural_order(arch)[1] // 10 != _natural_order(device)[1] // 10:
+        return False
+    return platform.runs_on([platform.parse_arch(arch) or arch], device)
 
 
 def _natural_order(arch: str) -> tuple[str, int, str]:

@@ -1,6 +1,7 @@
 """Lists what a header declares, scope by scope, and what in it could not be read."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -18,11 +19,19 @@ from opforge.diagnose.abi.source import (
     split_commas,
     tokens,
 )
-from opforge.diagnose.abi.statements import Code, Statement, undecorated
+from opforge.diagnose.abi.statements import (
+    CLASS_KEYS,
+    TYPE_KEYWORDS,
+    Code,
+    Statement,
+    split_constraint,
+    undecorated,
+    without_macros,
+)
 
 _DEFINE = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?(.*)", re.DOTALL)
 _INTEGER = re.compile(r"(-?) ?(0[xX][\da-fA-F]+|0|[1-9]\d{0,30})[uUlL]*")
-_CLASS_KEYS = ("class", "struct", "union")
+_DEFINITION = re.compile(r"(?<=\))\s*+:(?!:).*|(?<=[\s)])\{\}[\s;]*+$", re.DOTALL)
 _IGNORED = ("static_assert", "friend", "namespace", "asm")
 _ACCESS = frozenset(["private", "protected"])
 
@@ -50,8 +59,7 @@ class _Parser:
     def read(self, start: int, end: int, scope: _Scope) -> None:
         hidden = scope.access == "hidden"
         for statement in self.code.statements(start, end, scope.name.rpartition("::")[2]):
-            self._line += self.code.text.count("\n", self._position, statement.start)
-            self._position = statement.start
+            self._advance(statement.start)
             if statement.label:
                 scope = scope if hidden else replace(scope, access=statement.label)
             elif statement.macro:
@@ -59,6 +67,10 @@ class _Parser:
             elif not self._statement(statement, scope):
                 text = self.code.text[statement.start : statement.end]
                 self.unparsed.append(Unparsed(self.file, self._line, pretty(text)))
+
+    def _advance(self, position: int) -> None:
+        self._line += self.code.text.count("\n", self._position, position)
+        self._position = position
 
     def _add(self, found: Declaration, scope: _Scope, display: str = "") -> None:
         access = "private" if scope.access == "hidden" else scope.access
@@ -88,7 +100,7 @@ class _Parser:
                 name = argument[0]
             elif name:
                 break
-        if name:
+        if name and name not in TYPE_KEYWORDS and not name.endswith("_t") and not name.isupper():
             found = Declaration("generated", name, qualifiers=statement.macro, body=" ".join(words))
             self._add(found, scope, pretty(text.partition("{")[0]))
 
@@ -102,6 +114,7 @@ class _Parser:
             "namespace" in head[:2] or (head[:1] == ["extern"] and len(head) == 2)
         ):
             name = "".join(head[1:]) if head[0] == "namespace" else ""
+            name = re.sub(r"::inline\w+", "", name) if "inline" in head else name
             self.read(*blocks[0], _Scope(scope.qualify(name)))
             return True
         if head is not None and (at := _type_keyword(head)) is not None:
@@ -132,7 +145,7 @@ class _Parser:
         renamed = _placeholders(scope.template_names)
         is_enum, scoped = (
             head[0] == "enum",
-            head[0] == "enum" and len(head) > 1 and head[1] in _CLASS_KEYS,
+            head[0] == "enum" and len(head) > 1 and head[1] in CLASS_KEYS,
         )
         colon = head.index(":") if ":" in head else len(head)
         spelt = [word for word in head[1 + scoped : colon] if word != "final"]
@@ -188,6 +201,7 @@ class _Parser:
             body = f"{base} + {step}" if base and step else base or str(step)
             own = flags | {"explicit"} if value else flags
             found = Declaration("enumerator", item[0], body=body, flags=own)
+            self._advance(self.code.text.find(item[0], max(start, self._position), end))
             self._add(found, scope, f"{item[0]} = {body}")
 
 
@@ -205,6 +219,18 @@ def parse(file: str, data: bytes) -> Header:
     return Header(declarations, tuple(parser.unparsed))
 
 
+def substance(data: bytes) -> bytes:
+    """A digest that is the same for headers that differ only in comments, indentation, includes
+    and include guards. It costs a tenth of parsing."""
+    try:
+        source = preprocess(decode(data))
+    except RecursionError:
+        return hashlib.sha256(data).digest()
+    macros = [(m.name, m.parameters, m.body) for m in _macros("", source.directives)]
+    lines = filter(None, map(str.strip, source.code.split("\n")))
+    return hashlib.sha256(ascii((macros, *lines)).encode()).digest()
+
+
 def _placeholders(names: tuple[str, ...]) -> dict[str, str]:
     return {name: f"$t{index}" for index, name in enumerate(names) if name}
 
@@ -215,7 +241,10 @@ def _prepare(
 ) -> tuple[list[str], tuple[str, ...], tuple[str, ...]]:
     """A statement's plain words, its template parameters, and the names of all that are in scope."""
     words, parameters = tokens(outline), []
-    while "template" in words[:3] and words[(at := words.index("template")) + 1 :][:1] == ["<"]:
+    for _ in range(8):  # A member template of a class template has two headers.
+        at = words.index("template") if "template" in words[:3] else len(words)
+        if words[at + 1 : at + 2] != ["<"]:
+            break
         end = closing(words, at + 1)
         for parameter in split_commas(words[at + 2 : end]):
             cut = parameter.index("=") if "=" in parameter else len(parameter)
@@ -224,6 +253,8 @@ def _prepare(
             parameters.append([*parameter[: cut - named], *parameter[cut:]])
         words = words[end + 1 :]
     renamed = _placeholders(names)
+    words, constraint = split_constraint(words)
+    parameters += [constraint] if constraint else []
     template = tuple(plain_type(["type", *parameter], renamed) for parameter in parameters)
     if words[:1] == ["extern"] and words[1:2] == ['"C"'] and words[2:3] != ["{"]:
         words = words[2:]
@@ -235,13 +266,11 @@ def _prepare(
 def _read(outline: str, outer: tuple[str, ...]) -> tuple[list[Declaration], dict[str, str]] | None:
     words, template, names = _prepare(outline, outer)
     renamed = _placeholders(names)
-    display = pretty(
-        outline.partition("{")[0] if "(" in outline.partition("{")[0] else outline
-    ).rstrip("; ")
+    display = pretty(_DEFINITION.sub("", outline)).rstrip("; ")
     instantiates = words[:1] == ["template"] or words[:2] == ["extern", "template"]
     announces = (
         len(words) > 1
-        and words[0] in (*_CLASS_KEYS, "enum")
+        and words[0] in (*CLASS_KEYS, "enum")
         and "(" not in words
         and (words[0] == "enum" or len(words) == 3 or words[2:3] in (["<"], ["::"]))
     )
@@ -256,6 +285,8 @@ def _read(outline: str, outer: tuple[str, ...]) -> tuple[list[Declaration], dict
         found = [Declaration("alias", name, type=target, qualifiers="" if defined else "using")]
     else:
         reading = Reading(words, renamed)
+        if not reading.declarations and (plainer := without_macros(words)) != words:
+            reading = Reading(plainer, renamed)
         found, renamed = reading.declarations, reading.renamed
     return (
         ([d._replace(template=template, display=display) for d in found], renamed)
@@ -266,7 +297,7 @@ def _read(outline: str, outer: tuple[str, ...]) -> tuple[list[Declaration], dict
 
 def _type_keyword(head: list[str]) -> int | None:
     """Where `struct` or the like is, if these words before a brace start a type's definition."""
-    at = next((i for i, word in enumerate(head[:3]) if word in (*_CLASS_KEYS, "enum")), None)
+    at = next((i for i, word in enumerate(head[:3]) if word in (*CLASS_KEYS, "enum")), None)
     if at is None:
         return None
     rest = head[at + 1 :]

@@ -18,7 +18,7 @@ _MACRO_CALL = re.compile(
     r"(?:[A-Z][A-Z0-9_]*+[ \t]++)?(?P<macro>[A-Z][A-Z0-9]*+_\w*+|[A-Z][A-Z0-9]{2,}+\b|_Pragma)"
     r"[ \t]*+(?P<arguments>\()?"
 )
-_AFTER_MACRO = re.compile(r"[ \t]*+(?:;|\n|\Z|=[^;]*+)|\s*+(?P<body>\{)")
+_AFTER_MACRO = re.compile(r"[ \t]*+(?:;|\n|\Z|:(?!:)|=[^;]*+)|\s*+(?P<body>\{)")
 _CHAINED = re.compile(r"\s*+\.\w++\(")
 _GOES_ON = re.compile(r"\s*+[-+*/,{;(.)<>=|&?]")
 _NAMESPACE = re.compile(r'(?:inline\s+)?namespace\b|extern\s*"C(?:\+\+)?"\s*\{')
@@ -26,14 +26,15 @@ _TYPE = re.compile(r"\b(?:class|struct|union|enum)\b")
 _DECORATION = re.compile(
     r"__attribute__|__declspec|alignas|__launch_bounds__|__align__|_Pragma|PyObject_HEAD"
     r"|__(?:host|device|global|forceinline|noinline|aicore|inline|restrict|cdecl|stdcall)(?:__)?"
-    r"|(?:[A-Z0-9]+_)+(?:API|ABI|EXPORT|INLINE|NOINLINE|NODISCARD|NOEXCEPT|UNUSED|RESTRICT|DEVICE)"
+    r"|(?:[A-Z0-9]+_)+(?:API|ABI|EXPORT|INLINE|NOINLINE|NODISCARD|NOEXCEPT|CONSTEXPR\d*|UNUSED|RESTRICT|DEVICE)"
     r"|(?:[A-Z0-9]+_)*DEPRECATED\w*"
 )
 _CAPITALS = re.compile(r"_*[A-Z][A-Z0-9]*_\w*|[A-Z][A-Z0-9]{2,}|__\w+__")
-_BEFORE_TYPE = frozenset(
+TYPE_KEYWORDS = frozenset(
     "void bool char short int long float double unsigned signed auto static inline virtual extern "
     "constexpr explicit friend typedef using class struct union enum template typename".split()
 )
+CLASS_KEYS = ("class", "struct", "union")
 _AFTER_PARAMETERS = frozenset([")", "const", "noexcept", "override", "final"])
 
 
@@ -121,12 +122,43 @@ def undecorated(words: list[str]) -> list[str]:
         word = words[index]
         if word == "[" and words[index + 1 : index + 2] == ["["]:
             index = closing(words, index) + 1
-        elif (word[0] in "_a" or word[:2].isupper()) and (end := _decoration(words, index, kept)):
+        elif (word[0] in "_aP" or word[:2].isupper()) and (end := _decoration(words, index, kept)):
             index = end
         else:
             kept.append(word)
             index += 1
     return kept
+
+
+def without_macros(words: list[str]) -> list[str]:
+    """A last resort for what does not parse: drops each word in capitals that is not an operand."""
+    kept: list[str] = []
+    index = 0
+    while index < len(words):
+        word = words[index]
+        index += 1
+        is_operand = kept[-1:] in (["="], ["<"], ["["], ["::"], ["("], [","])
+        if is_operand or not ("_" in word and _CAPITALS.fullmatch(word)):
+            kept.append(word)
+        elif words[index : index + 1] == ["("]:
+            index = closing(words, index) + 1
+    return kept
+
+
+def split_constraint(words: list[str]) -> tuple[list[str], list[str]]:
+    """The words without their `requires` clause, and the clause."""
+    if "requires" not in words:
+        return words, []
+    start = index = words.index("requires")
+    while index < len(words) and words[index] in ("requires", "&", "|", "!", "::"):
+        index += 1
+        if words[index : index + 1] == ["("]:
+            index = closing(words, index) + 1
+        elif index < len(words) and words[index].isidentifier() and words[index] != "requires":
+            index += 1
+            if words[index : index + 1] == ["<"]:
+                index = closing(words, index) + 1
+    return words[:start] + words[index:], words[start:index]
 
 
 def _decoration(words: list[str], index: int, before: list[str]) -> int | None:
@@ -141,14 +173,16 @@ def _decoration(words: list[str], index: int, before: list[str]) -> int | None:
     following, then = [*words[end : end + 2], "", ""][:2]
     if previous in _AFTER_PARAMETERS and ")" in before[-3:] and following in ("", ";", "{", "="):
         return end
+    if len(before) == 2 and before[0] in CLASS_KEYS and following in ("{", ":") and "_" in word:
+        return end  # class Name LIBRARY_FINAL : Base
     if word.isupper() and following in ("", "=", ",", ";", ")", "{", ":", ">", "["):
         return None
-    if known or following in _BEFORE_TYPE:
+    if known or following in TYPE_KEYWORDS:
         return end
     if not following.isidentifier() or following == "final":
         return None
-    if previous in ("class", "struct", "union") and len(before) <= 2:
-        return end if then in ("", "{", ":", "<", "final") else None
+    if previous in CLASS_KEYS and len(before) <= 2:
+        return end if then in ("", "{", ":", "<", "final") and "FINAL" not in following else None
     if following == "const":
         return (
             end if then.isidentifier() and words[end + 2 : end + 3] not in ([","], [")"]) else None

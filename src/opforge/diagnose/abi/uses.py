@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from opforge.diagnose.abi.diff import Diff
+from opforge.diagnose.abi.effects import same_overload
 from opforge.diagnose.abi.mentions import Mention, UserFile
 from opforge.diagnose.abi.model import CALLABLES, TYPES, Change, Declaration, Use
 from opforge.diagnose.abi.release import HEADER_SUFFIXES, Release, read_file, walk
@@ -201,6 +202,14 @@ class _Search:
     def _harms(self, change: Change, mention: Mention) -> bool:
         found = change.subject
         if change.before is None or (change.subclasses_only and found.kind == "class"):
+            return False
+        if found.kind == "class" and found.qualifiers:
+            return False  # A specialisation, such as of std::hash, is not used by its name.
+        twins = self.after.by_short_name.get(mention.name, ())
+        if change.change == "removed" and any(
+            found.kind == "generated" or (d.name == found.name and same_overload(found, d))
+            for d in twins
+        ):
             return False
         if found.kind == "macro":
             called = found.parameters is None or self.file.following(mention)[:1] == ["("]
