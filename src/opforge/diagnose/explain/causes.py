@@ -7,6 +7,7 @@ from opforge.diagnose.explain.rules import Match
 from opforge.diagnose.explain.rules.owners import entry, own_place, owner
 
 MAX_CAUSES = 20
+"""Past this many, the errors of one kind, or those that no rule knows, are one cause."""
 _MAX_EVIDENCE = 8
 
 
@@ -50,7 +51,7 @@ class Group:
 
     def add(self, diagnostic: Diagnostic, unit: str = "") -> "Group":
         self.count += 1
-        self.cite(diagnostic, limit=_MAX_EVIDENCE)
+        self._cite(diagnostic, limit=_MAX_EVIDENCE)
         if place := diagnostic.place:
             self.own_code |= own_place(diagnostic) is not None
             self.units.add(unit)
@@ -59,7 +60,16 @@ class Group:
                 self.library_files.add(place.file)
         return self
 
-    def cite(self, diagnostic: Diagnostic, limit: int) -> None:
+    @property
+    def vague(self) -> bool:
+        return self.match is None or self.match.rule.symptom
+
+    def explain(self, diagnostic: Diagnostic, match: Match) -> None:
+        """A later error has told what the earlier ones come from."""
+        self.match = match
+        self._cite(diagnostic, limit=2 * _MAX_EVIDENCE)
+
+    def _cite(self, diagnostic: Diagnostic, limit: int) -> None:
         for line in [diagnostic.line, *diagnostic.body[:6]]:
             if len(self.evidence) < limit and line not in self.evidence:
                 self.evidence.append(line)
@@ -83,26 +93,31 @@ class Causes:
         self._stray: Group | None = None
         self._echo: Group | None = None
         self._warnings: list[Group] = []
+        self._marked = False
 
     def add(self, diagnostic: Diagnostic, match: Match | None) -> Group | None:
         """The group that counted it, if it is an error."""
         severity = diagnostic.severity
-        if severity is Severity.WARNING:
+        if severity is Severity.ECHO:
+            self._units.pop(diagnostic.job, None)
+            self._echo = self._echo or Group.starting_with(diagnostic, None).add(diagnostic)
+            if match is None or (match.rule.symptom and self._groups):
+                return None
+        if severity is Severity.WARNING or (match and match.rule.doubtful):
             if match and len(self._warnings) < MAX_CAUSES:
                 self._warnings.append(Group.starting_with(diagnostic, match).add(diagnostic))
             return None
-        if severity is Severity.ECHO and (match is None or (match.rule.symptom and self._groups)):
-            self._units.pop(diagnostic.job, None)
-            self._echo = self._echo or Group.starting_with(diagnostic, None).add(diagnostic)
-            return None
         if severity is Severity.PLAIN and match is None:
             return None
+        self._marked |= severity is Severity.ERROR and not diagnostic.line.endswith("not found")
         unit = self._unit(diagnostic)
         group = self._explained(diagnostic, match, unit) if match else self._other(diagnostic, unit)
         return group.add(diagnostic, unit)
 
-    def ranked(self) -> list[Cause]:
+    def ranked(self, ends_well: bool) -> list[Cause]:
         """In the log's order, except that an unexplained line from some script comes last."""
+        if ends_well and not self._marked and not self._echo:
+            return []  # Only probes complained.
         groups = [*self._groups, *filter(None, [self._stray])]
         if not self._groups:
             failed = self._stray or self._echo
@@ -123,31 +138,37 @@ class Causes:
     def _explained(self, diagnostic: Diagnostic, match: Match, unit: str) -> Group:
         rule = match.rule
         subject = rule.kind, match.facts[rule.each]
-        if group := self._by_subject.get(subject):
-            if group.match and group.match.rule.symptom and not rule.symptom:
-                group.match = match
-                group.cite(diagnostic, limit=2 * _MAX_EVIDENCE)
+        if subject not in self._by_subject and len(self._by_subject) >= MAX_CAUSES:
+            subject = rule.kind, ""
+        if group := self._by_subject.get(subject) or self._by_subject.get((rule.follows, "")):
+            if group.vague and not rule.symptom:
+                group.explain(diagnostic, match)
             return group
         if rule.symptom and (earlier := self._origin(diagnostic, unit)) and earlier.match:
             return earlier
         if rule.symptom and not diagnostic.place and self._groups:
             return self._groups[-1]
-        # Errors in a library's headers often come before the one that names their cause.
-        for group in self._groups if rule.spreads and diagnostic.place else ():
-            vague = group.match is None or group.match.rule.symptom
-            if vague and unit in group.units and not group.own_code:
-                group.match = match
-                group.cite(diagnostic, limit=2 * _MAX_EVIDENCE)
-                break
-        else:
-            group = self._open(diagnostic, match)
+        group = self._foreshadowed(diagnostic, match, unit) or self._open(diagnostic, match)
         return self._by_subject.setdefault(subject, group)
+
+    def _foreshadowed(self, diagnostic: Diagnostic, match: Match, unit: str) -> Group | None:
+        """Errors in a library's headers often come before the one that names their cause."""
+        if not (match.rule.spreads and diagnostic.place) or match.facts["header"]:
+            return None
+        for group in self._groups:
+            if group.vague and unit in group.units and not group.own_code:
+                if group.match is None or not match.rule.symptom:
+                    group.explain(diagnostic, match)
+                return group
+        return None
 
     def _other(self, diagnostic: Diagnostic, unit: str) -> Group:
         if diagnostic.place:
             return self._origin(diagnostic, unit) or self._open(diagnostic, None)
         if self._groups:
             return self._groups[-1]
+        if diagnostic.from_compiler:
+            return self._open(diagnostic, None)
         self._stray = self._stray or Group.starting_with(diagnostic, None)
         return self._stray
 
@@ -167,10 +188,10 @@ class Causes:
         return None
 
     def _open(self, diagnostic: Diagnostic, match: Match | None) -> Group:
-        if len(self._groups) == MAX_CAUSES:
-            return self._groups[-1]
-        last = len(self._groups) == MAX_CAUSES - 1  # It takes all the rest, of whatever kind.
-        self._groups.append(Group.starting_with(diagnostic, None if last else match))
+        unknown = [group for group in self._groups if group.match is None]
+        if match is None and len(unknown) >= MAX_CAUSES:
+            return unknown[-1]
+        self._groups.append(Group.starting_with(diagnostic, match))
         return self._groups[-1]
 
 
@@ -178,7 +199,7 @@ def _where(diagnostic: Diagnostic) -> str:
     if not diagnostic.place or not (library := owner(diagnostic.place.file)):
         return ""
     if place := own_place(diagnostic):
-        return f"in {library}'s headers, in a template used at {place}"
+        return f"in {library}'s headers, because of {place}"
     place = entry(diagnostic)
     return f"in {library}'s headers" + (f", included from {place}" if place else "")
 

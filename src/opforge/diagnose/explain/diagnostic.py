@@ -35,7 +35,7 @@ def _any(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-_PLACE = r"(?P<file>\S.{0,600}?)(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<row>\d{1,9})(?:, ?\d+)?\) ?)"
+_PLACE = r"(?P<file>\S.{0,4000}?)(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<row>\d{1,9})(?:, ?\d+)?\) ?(?:\(col\. \d+\))?)"
 _LOCATED = re.compile(
     rf"{_PLACE}[:：] *(?:(?:fatal|catastrophic|internal compiler) |致命)?"
     r"(?P<level>error|warning|note|remark|错误|警告|附注)(?: #?[A-Z]{0,4}\d+(?:-D)?)? ?[:：]"
@@ -52,9 +52,16 @@ _CMAKE = re.compile(r"CMake (?P<level>Error|(?:Deprecation )?Warning)\b")
 _CMAKE_END = _any(
     r"-- ", r"Call Stack", r"CMake (?:Error|Warning|Dep)", r"Traceback", r"\S*make\b.*\*\*\*"
 )
+_PROGRESS = re.compile(r"\[ *\d+(?:%|/\d+)\] (?!.*(?:error:|: fatal))")
 _GUTTER = re.compile(r"(?:\d+|\+\+\+)? *\|")
 _CARET = re.compile(r"\|?[ ~]*\^[ ~^]*$")
 _EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
+_COMPILER_SAYS = re.compile(
+    r"(?:\S*[/-])?(?:\w*cc|\w+\+\+|clang|cc1\w*|ld|ptxas|nvlink)\b[^:]{0,40}:"
+)
+_WORDS = re.compile(r"[A-Za-z][\w=.]*[:,]? [\w(']")
+_PROSE = re.compile(r"[a-z]+ [a-z]+ ")
+_TOOL_SAYS = re.compile(r"\S*(?:/|\bld)\S*: \S|Killed$|\[|\S+ +-\w")
 _SOURCE_FILE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|hip|asc|cce|xpu|mu|mm)$")
 _QUOTES = str.maketrans('‘’`“”"：', "'''''':")
 
@@ -62,7 +69,7 @@ _HARMLESS = _any(
     r"(?:raise|except|assert|if|elif|return|print|echo|def|class|import|File) ",
     r"(?:warnings\.warn|print|logger\.\w+)\(",
     r"[#$+] ?\w|//|copying |creating |adding |inflating: |byte-compiling ",
-    r"\[ *\d+(?:%|/\d+)\] (?!.*(?:error:|: fatal))",
+    _PROGRESS.pattern,
     r"-- (?:Looking for|Performing Test|Check|Detecting|Installing|Up-to-date)|checking ",
     r"(?:In file included )?from \S+:\d",
     r"(?i:note|hint|help): ",
@@ -78,6 +85,7 @@ _ECHO = _any(
     r"(?:fatal error: too many errors|Error limit reached|cc1\w*: (?:all|some) warnings being)",
     r"\S+ : fatal error LNK1120|.{0,300}error MSB(?:3721|6006|8066|3073)|NMAKE : fatal error",
     r"-- Configuring incomplete|CMake Error at \S+\.(?:o|obj)\.(?:\w+\.)?cmake",
+    r"CMake Error at \S+/CMake(?:Test\w+Compiler|DetermineCompilerId)\.cmake",
     r"CMake Error: CMAKE_\w+_COMPILER not set, after|CMake Generate step failed",
     r"(?:\w+\.)*(?:CalledProcessError|CompileError|LinkError|DistutilsExecError|ChildFailedError)",
     r"RuntimeError: Error (?:compiling objects|building extension|when running CMake)",
@@ -90,11 +98,16 @@ _ECHO = _any(
     r"\*\*\* CMake \w+ failed|ERROR conda|Failed to build ",
 )
 _WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
+_TROUBLE = re.compile(
+    r"error|fatal|fail|killed|not\b|n't|\bno\b|\bun|invalid|denied|quota|read-only|memory|mismatch"
+    r"|[\u4e00-\u9fff]"
+)
 _ERROR = _any(
     r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)(?: \w*\d+)? *:",
     r"\S{1,100} (?:error|fatal) +: |\[(?:ERROR|FATAL)\]|ERROR |E: |\S*make\S*: \*\*\* No rule",
     r".{0,600}(?:: undefined reference to|: multiple definition of|: relocation \S+ against)",
     r".{0,300}(?:: command not found$|: ERROR: )|(?:/bin/)?sh: \d+: \S+ not found$",
+    r".{0,100}(?:\b|::)(?:ERROR|FATAL)(?::| -) |[EF]\d{4} \d\d:|[EF] \S+:\d+\] |E[A-Z]?\d{4,5}: ",
     r"Segmentation fault|terminate called",
 )
 
@@ -108,7 +121,7 @@ class Diagnostic:
         self.line = text.strip()
         self._indent = _indent(text)
         self._head = self.line[:MAX_MESSAGE]
-        self._located = _LOCATED.match(self._head)
+        self._located = _LOCATED.match(self.line)
 
     @cached_property
     def severity(self) -> Severity:
@@ -131,29 +144,34 @@ class Diagnostic:
             return Severity.NONE  # Quoted source.
         if _ERROR.match(head):
             return Severity.ERROR
-        return Severity.WARNING if _WARNING.match(head) else Severity.PLAIN
+        if _WARNING.match(head) or not _TROUBLE.search(head.lower()):
+            return Severity.WARNING
+        return Severity.PLAIN
 
     @property
     def place(self) -> Place | None:
         """Where a compiler says that the error is."""
         return _place(self._located) if self._located else None
 
+    @property
+    def from_compiler(self) -> bool:
+        return bool(self._located or _COMPILER_SAYS.match(self._head))
+
     @cached_property
     def body(self) -> list[str]:
         """The lines on which the message itself goes on."""
+        if self._located or self.severity is Severity.ECHO:
+            return []
         if _CMAKE.match(self._head):
             return _cmake_body(self._after, self._indent)
-        if not self._located and self._head.endswith((":", "Error")):
-            following = [line.strip() for line in self._after[:3] if line.strip()][:1]
-            return [line for line in following if not _LOCATED.match(line[:MAX_MESSAGE])]
-        return []
+        return _wrapped_lines(self._head, self._after[:4], self.severity is Severity.ERROR)
 
     @cached_property
     def message(self) -> str:
         """On one line, less the compiler's location, and with every kind of quote made '."""
         start = self._located.start("level") if self._located else 0
         text = " ".join([self.line[start:], *self.body])[:MAX_MESSAGE]
-        return " ".join(text.translate(_QUOTES).split())
+        return " ".join(text.translate(_QUOTES).replace("\\'", "'").split())
 
     @cached_property
     def details(self) -> list[str]:
@@ -164,7 +182,9 @@ class Diagnostic:
             if located := _LOCATED.match(text):
                 if located["level"] not in ("note", "附注"):
                     break
-            elif _ECHO.match(text) or text.startswith("["):
+            elif _PROGRESS.match(text):
+                continue
+            elif _ECHO.match(text):
                 break
             elif not (_indent(line) > self._indent or _is_quote(text, following)):
                 if text and not _INCLUDED.match(text):
@@ -225,11 +245,10 @@ class Diagnostic:
         preamble = []
         for line in of_job(self.job, self._around[0][:-61:-1] if self._located else []):
             text = line.strip()[:MAX_MESSAGE]
-            if not (_INCLUDED.match(text) or _REQUIRED.match(text) or ": In " in text):
-                if not (_GUTTER.match(text) and not preamble):
-                    break
-            else:
+            if _INCLUDED.match(text) or _REQUIRED.match(text) or ": In " in text:
                 preamble.append(text)
+            elif not (_PROGRESS.match(text) or (_GUTTER.match(text) and not preamble)):
+                break
         return preamble
 
     @cached_property
@@ -274,3 +293,24 @@ def _cmake_body(lines: list[str], indent: int) -> list[str]:
             break
         body.append(text)
     return body
+
+
+def _wrapped_lines(first: str, lines: list[str], is_error: bool) -> list[str]:
+    """The rest of a message that a terminal, a logger or its author broke into lines."""
+    body: list[str] = []
+    for text in (line.strip()[:MAX_MESSAGE] for line in lines):
+        last = body[-1] if body else first
+        opened = last.endswith((":", "Error"))
+        if opened and not text:
+            continue
+        unfinished = len(last) > 60 and not last.endswith((".", "'", ")"))
+        goes_on = (_WORDS if is_error or body else _PROSE).match(text)
+        if not (opened or (unfinished and goes_on)) or _begins_anew(text):
+            break
+        body.append(text)
+    return body
+
+
+def _begins_anew(text: str) -> bool:
+    starts = (_LOCATED, _ECHO, _HARMLESS, _CMAKE, _CMAKE_END, _EXCEPTION, _ERROR, _TOOL_SAYS)
+    return any(pattern.match(text) for pattern in starts)

@@ -54,4 +54,4 @@ def read_line(raw: bytes) -> Line:
             break
         job += prefix["job"] or ""
         start = prefix.end()
-    return Line(job, text[start:].rstrip())
+    return Line(job, text[start:].rstrip().removesuffix(" │").rstrip())

@@ -11,18 +11,14 @@ MAX_LINE_BYTES = 8000
 _BEFORE_BYTES = 16000
 _AFTER_BYTES = 12000
 
-_ALARMS = tuple(
-    word.encode()
-    for word in (
-        *("error", "fatal", "fail", "exception", "killed", "terminated", "***", "undefined"),
-        *("unresolved", "cannot ", "can't ", "could not", "couldn't", "unable to", "not found"),
-        *("no such file", "does not", "is not ", "are not ", "not supported", "unsupported"),
-        *("denied", "no space", "quota", "read-only", "of memory", "exhausted", "bad_alloc"),
-        *("mismatch", "no kernel image", "nobinary", "invalid", "not defined", "required"),
-        *("错误", "没有那个", "未定义", "找不到"),
-    )
+# A line without one of these is never shown to the rules. Each costs a pass over the log.
+_ALARMS = (
+    *(b"error", b"fatal", b"fail", b"exception:", b"killed", b"terminate", b"segmentation"),
+    *(b"not ", b"n't ", b"no ", b"unable to", b"undefined", b"unsupported", b"invalid "),
+    *(b"denied", b"quota", b"read-only", b"of memory", b"exhausted", b"mismatch"),
+    *(b"require", b"compatible", b"compiled with", b"please ", b"missing "),
 )
-"""A line without one of these is never shown to the rules."""
+_TRANSLATED_ALARMS = tuple(word.encode() for word in ("错误", "没有那个", "未定义", "找不到"))
 
 
 @dataclass(frozen=True)
@@ -34,12 +30,12 @@ class Window:
     end: int
     last: bool
 
-    def alarms(self) -> Iterator[tuple[int, int]]:
+    def alarms(self) -> list[tuple[int, int]]:
         """The start and end of each alarming line, in order."""
-        lower, stop = self.text.lower(), self.end
+        lower, stop = self.text.lower().replace(b"-werror", b"-w....."), self.end
         find, rfind = lower.find, lower.rfind
         spans: dict[int, tuple[int, int]] = {}
-        for word in _ALARMS:
+        for word in _ALARMS if lower.isascii() else _ALARMS + _TRANSLATED_ALARMS:
             at = find(word, self.start, stop)
             while at >= 0:
                 end = find(b"\n", at)
@@ -50,7 +46,7 @@ class Window:
                     else:
                         spans[end] = _excerpt(lower, start, at, end)
                 at = find(word, end, stop)
-        return iter(sorted(spans.values()))
+        return sorted(spans.values())
 
     def around(self, start: int, end: int) -> tuple[list[bytes], list[bytes]]:
         before = self.text[max(0, start - _BEFORE_BYTES) : start].split(b"\n")[:-1]

@@ -14,7 +14,7 @@ from opforge.errors import Error
 
 BLOCK_BYTES = 1 << 19
 
-_DECOMPRESSORS = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_DECOMPRESSORS = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 _NOT_LOGS = {
     b"PK\x03\x04": ("a zip archive", "unzip -p ARCHIVE | opforge explain -"),
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", "zstd -dc FILE | opforge explain -"),

@@ -19,7 +19,17 @@ from typing import Any
 
 from opforge.diagnose.explain.rules.facts import Facts
 
-_FILES = ("machine", "ascend", "toolchain", "gpu", "framework", "cmake", "headers", "linking")
+_FILES = (
+    "machine",
+    "ascend",
+    "toolchain",
+    "gpu",
+    "framework",
+    "cmake",
+    "headers",
+    "linking",
+    "loose",
+)
 """In the order in which they are tried: the particular before the general."""
 
 _OPTIONAL = re.compile("«([^»]*)»")
@@ -41,6 +51,10 @@ class Rule:
     """Unexplained errors in the same translation unit follow from this one."""
     symptom: bool = False
     """Other causes lead to this error too, so it is a cause only when none came before it."""
+    follows: str = ""
+    """A kind of cause that leads to this error too, which then belongs to it."""
+    doubtful: bool = False
+    """Working builds print it too, so it is a cause only in a failure that has no other."""
     warns: bool = False
     """It is a cause even as a warning, in a log where nothing failed."""
 
@@ -77,7 +91,11 @@ def first_match(facts: Facts) -> Match | None:
 @functools.cache
 def load_rules() -> list[Rule]:
     texts = (Path(__file__).with_name(f"{name}.toml").read_text("utf-8") for name in _FILES)
-    return [_rule(**table) for text in texts for table in tomllib.loads(text)["rule"]]
+    return [rule for text in texts for rule in parse_rules(text)]
+
+
+def parse_rules(text: str) -> list[Rule]:
+    return [_rule(**table) for table in tomllib.loads(text)["rule"]]
 
 
 def _rule(when: dict[str, Any], unless: dict[str, Any] | None = None, **fields: Any) -> Rule:

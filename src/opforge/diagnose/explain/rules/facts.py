@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 
 from opforge.diagnose.demangle import demangle
-from opforge.diagnose.explain.diagnostic import Diagnostic
+from opforge.diagnose.explain.diagnostic import Diagnostic, Severity
 from opforge.diagnose.explain.rules import tables
-from opforge.diagnose.explain.rules.owners import entry, owner
+from opforge.diagnose.explain.rules.owners import owner
 
 
 class Facts:
@@ -74,8 +74,14 @@ def _qualifier(facts: Facts) -> str:
     return min((one ^ other) - {"__restrict__"}, default="")
 
 
-def _one_below(source: str) -> Fact:
-    return lambda facts: str(int(facts[source]) - 1) if facts[source].isdecimal() else ""
+def _vendored_folder(facts: Facts) -> str:
+    """A vendored folder on the include path that is named like the missing header."""
+    stem = re.split(r"[/.]", facts["header"].lower())[0].replace("_", "")
+    folders = re.findall(
+        rf"(?:-I|-isystem )(?:\S{{0,300}}?/)?((?:{tables.VENDOR_FOLDERS})/[\w.-]+)", facts["nearby"]
+    )
+    named = (each for each in folders if re.sub("[-_]", "", each.split("/")[1].lower()) == stem)
+    return next(named, "")
 
 
 _PATH = r"[^\s':]{1,300}"
@@ -85,13 +91,13 @@ FACTS: dict[str, Fact] = {
     # The error and its surroundings.
     "message": lambda facts: facts.diagnostic.message,
     "details": lambda facts: "\n".join([facts["message"], *facts.diagnostic.details]),
+    "error": lambda facts: facts["message"] if facts.diagnostic.severity is Severity.ERROR else "",
     "nearby": lambda facts: facts.diagnostic.nearby,
     "log_start": lambda facts: facts.log_start,
     "context": lambda facts: f"{facts['nearby']}\n{facts['log_start']}",
     "file": _file,
     "owner": lambda facts: owner(facts["file"]) if facts["file"] else "",
     "previous_owner": _previous_owner,
-    "entry": lambda facts: posixpath.basename(str(entry(facts.diagnostic) or "")),
     "unit": lambda facts: posixpath.basename(facts.diagnostic.unit),
     "qualifier": _qualifier,
     "function": _found_in("details", r"\n.{0,200}?\b([A-Za-z]\w*)\("),
@@ -107,6 +113,7 @@ FACTS: dict[str, Fact] = {
         rf"error: ({_PATH}\.(?:h|hpp|cuh)): ",
     ),
     "header": _header,
+    "vendored_folder": _vendored_folder,
     "link_library": _found_in(
         "message",
         r"(?:cannot find|unable to find library|library not found for|找不到) -l:?([\w.+-]*\w)",
@@ -115,6 +122,8 @@ FACTS: dict[str, Fact] = {
         r"LNK(?:1181|1104): [^']{0,60}'(?:[^']{0,300}[\\/])?([\w.+-]+\.lib)'",
         r"(?:ld|gold|bfd): (?:error: )?cannot find (?:\S{0,300}/)?([\w.+-]+\.(?:so|a|o))\b",
         r"/lib([\w+-]+)\.(?:so|a)[\d.]*', needed by",
+        r"No rule to make target '\S{0,300}/lib([\w+-]+)\.(?:so|a)",
+        r"(?:ld|gold|bfd): cannot find .{0,100} -l([\w.+-]*\w)",
         r"nvlink \w+ : Could not open input file '(?:\S{0,300}/)?lib([\w+-]+)\.",
     ),
     "library": _found_in(
@@ -143,6 +152,7 @@ FACTS: dict[str, Fact] = {
         r"对'([^']+)'未定义的引用",
     ),
     "symbol": lambda facts: demangle(facts["raw_symbol"]),
+    "symbol_name": lambda facts: tables.bare_name(facts["symbol"]),
     "short_symbol": lambda facts: tables.shorten(facts["symbol"]),
     "binary": _found_in(
         "message",
@@ -185,5 +195,4 @@ FACTS: dict[str, Fact] = {
     "arch_until": _looked_up("arch", tables.CUDA_THAT_DROPPED_ARCH),
     "replacement": _looked_up("api", tables.TORCH_REPLACEMENTS),
     "gcc_for_glibcxx": _looked_up("version", tables.FIRST_GCC_FOR_GLIBCXX),
-    "below": _one_below("limit"),
 }

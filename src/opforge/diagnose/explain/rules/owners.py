@@ -8,7 +8,7 @@ from opforge.diagnose.explain.diagnostic import Diagnostic, Place
 
 _OWNERS = {
     "torch_npu": r"/torch_npu/include/",
-    "torch": r"/(?:lib)?torch/(?:lib/)?include/",
+    "torch": r"/(?:lib)?torch/(?:lib/)?include/|/include/(?:ATen|c10|torch/csrc)/",
     "MindSpore": r"/mindspore/include/",
     "CANN": r"/Ascend/(?:ascend-toolkit|cann|nnal|nnae|nnrt|latest)|/ascend-toolkit/|/tikcpp/",
     "CUDA": r"/(?:local|opt)/cuda[^/]*/|/CUDA/v[\d.]+/|/targets/\w+-linux/|/nvidia/\w+/include/"
@@ -29,8 +29,9 @@ def owner(file: str) -> str:
 
 
 def own_place(diagnostic: Diagnostic) -> Place | None:
-    """The user's line that has the error, or that asked for the template that has it."""
-    return _first_own([diagnostic.place, *diagnostic.instantiations])
+    """The user's line that has the error, asked for the template, or declared the name first."""
+    previous = (place for place, text, _ in diagnostic.notes if "previous" in text)
+    return _first_own([diagnostic.place, *diagnostic.instantiations, *previous])
 
 
 def entry(diagnostic: Diagnostic) -> Place | None:

@@ -2,6 +2,8 @@
 
 import re
 
+VENDOR_FOLDERS = r"(?i:third[-_]?party|3rd[-_]?party|extern(?:als?)?|submodules|vendor|deps)"
+
 HEADER_PROVIDERS = {
     r"Python\.h|pyconfig\.h": "this Python's development package (python3-dev, python3-devel)",
     r"cudnn": "cuDNN's development files (libcudnn9-dev-cuda-N, or nvidia-cudnn-cuN from pip)",
@@ -74,9 +76,9 @@ SDK_PREFIXES = {
     r"_*nvJitLink": "nvJitLink",
     r"nvshmem": "NVSHMEM",
     r"cublas|CUBLAS": "cuBLAS",
-    r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)|__nv_": "CUDA",
+    r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)|__nv_|__cuda": "CUDA",
     r"hip[A-Za-z]|HIP|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen": "ROCm",
-    r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]|(?:ge|gert|atb|op|AscendC|platform_ascendc)::": "CANN",
+    r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]|(?:ge|gert|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::": "CANN",
     r"xpu_|baidu::xpu|xdnn|bkcl_|xblas": "the XPU runtime",
     r"mu(?:sa|dnn|blas)|mccl": "MUSA",
 }
@@ -132,3 +134,13 @@ def shorten(symbol: str) -> str:
     """A declaration as people write it, cut to fit a summary."""
     text = _STRING.sub("string ", symbol).replace("string )", "string)").replace(" ,", ",")
     return text if len(text) <= 200 else text[:197] + "..."
+
+
+def bare_name(symbol: str) -> str:
+    """The qualified name alone: `int ns::f<int>(char) const` gives `ns::f`."""
+    if nested := re.match(r"_ZN[KRO]*(\d+)(\w+)", symbol):  # Cut off, so not demangled.
+        return nested[2][: int(nested[1])] + "::"
+    for _ in range(10):
+        symbol = re.sub(r"<[^<>]*>", "", symbol)
+    words = symbol.partition("(")[0].partition("::operator")[0].split()
+    return words[-1] if words else ""

@@ -1,0 +1,89 @@
+import re
+
+import pytest
+
+from opforge.diagnose.explain import rules
+from opforge.diagnose.explain.rules import load_rules, parse_rules
+from opforge.diagnose.explain.rules.facts import FACTS
+from support import REPOSITORY
+from support.docs import blocks
+from support.explain import explained, kinds, reports
+
+EACH_KIND = reports("one-of-each-kind.txt")
+
+
+def source(report):
+    return report.source.removeprefix("https://github.com/")
+
+
+@pytest.mark.parametrize("report", EACH_KIND, ids=source)
+def test_each_kind_is_one_cause_with_whole_lines_as_evidence(report):
+    (cause,) = explained(report.log).causes
+    assert cause.kind == report.kind
+    assert cause.evidence
+    for line in cause.evidence:
+        assert any(logged.endswith(line) for logged in report.log.splitlines())
+
+
+def test_the_rules_name_exactly_these_kinds():
+    assert {rule.kind for rule in load_rules()} == {report.kind for report in EACH_KIND}
+
+
+def test_public_reports_get_their_first_cause_unless_marked_as_missed():
+    batches = reports("batch-*.txt")
+    assert len(batches) > 150
+    wrong = [each.source for each in batches if kinds(each.log)[:1] != [each.kind]]
+    assert wrong == [each.source for each in batches if each.missed]
+
+
+def test_advice_has_no_gap_where_the_log_lacks_a_fact():
+    for report in reports("*.txt"):
+        for cause in explained(report.log).causes:
+            if cause.kind != "unknown":
+                assert not re.search(
+                    r"[«»]|\{\w+\}|  |(?<!\w)\(\)| [.,]( |$)", cause.summary + cause.fix
+                )
+
+
+def test_rules_use_only_facts_that_exist():
+    for rule in load_rules():
+        patterns = [pattern for each in rule.when.values() for pattern in each]
+        known = {*FACTS, *(name for pattern in patterns for name in pattern.groupindex), ""}
+        used = {*rule.when, *rule.unless, rule.each}
+        used |= set(re.findall(r"\{(\w+)", rule.summary + rule.fix))
+        assert used <= known, rule.summary
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("build-isolation", ["--no-build-isolation flash_attn"]),
+        ("cmake-version-mismatch", ["3.18.2", "3.24"]),
+        ("cuda-version-mismatch", ["CUDA 12.1", "CUDA 12.3"]),
+        ("cxx-standard-too-low", ["C++14", "-std=c++17"]),
+        ("cxx11-abi-mismatch", ["c10::Error::Error(", "cxx11abiFALSE"]),
+        ("framework-abi-mismatch", ["c10::detail::maybe_wrap_dim_slow(long, long, bool)"]),
+        ("glibc-glibcxx-too-old", ["GLIBC_2.32", "flash_attn_2_cuda"]),
+        ("host-compiler-too-new", ["-ccbin g++-12"]),
+        ("missing-header", ["python3.9-dev"]),
+        ("own-symbol-not-linked", ["comms::fault_tolerance::createAbort(bool)", "librccl.so.1"]),
+        ("permission-denied", ["/usr/local/lib/python3.8/dist-packages"]),
+        ("unsupported-gpu-arch", ["compute_120", "CUDA 12.8 or later", "12.4"]),
+    ],
+)
+def test_advice_uses_the_logs_own_versions_paths_and_symbols(kind, words):
+    (cause,) = explained(next(each.log for each in EACH_KIND if each.kind == kind)).causes
+    assert [word for word in words if word not in cause.summary + cause.fix] == []
+
+
+def test_the_manual_lists_every_kind_and_its_example_rule_works(monkeypatch):
+    listed = re.findall(
+        r"^\| `([\w]+-[\w-]+)` \|", (REPOSITORY / "docs/explain.md").read_text(), re.M
+    )
+    assert listed == [report.kind for report in EACH_KIND]
+    monkeypatch.setattr(
+        rules, "load_rules", lambda: parse_rules(blocks("docs/explain.md", "toml")[0])
+    )
+    (cause,) = explained("ImportError: libcudart.so.12: cannot open shared object file").causes
+    assert cause.summary.endswith("built for CUDA 12.")
+    assert cause.fix == "Install a wheel built for the CUDA that torch has."
