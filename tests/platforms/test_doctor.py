@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from opforge.cli.app import make_app
 from opforge.errors import Error
 from opforge.platforms import tools
-from support import cli, python, write
+from support import cli, python, run, write
 
 H100 = "NVIDIA H100, 9.0, {}\n"
 
@@ -110,6 +110,18 @@ def test_a_host_compiler_that_nvcc_rejects(banner, check, fix, gpu, machine, mon
     assert findings() == {}
 
 
+@pytest.mark.slow
+def test_the_real_nvcc_rejects_what_doctor_says_it_will(monkeypatch):
+    monkeypatch.undo()
+
+    report = cli("doctor", env={"CXX": "clang++-22"})
+    real = run("nvcc", "-ccbin", "clang++-22", "-E", "-x", "cu", os.devnull, check=False)
+
+    assert "rejects clang 22" in report.stdout
+    assert "unsupported clang version" in real.stderr
+    assert "rejects" not in cli("doctor").stdout
+
+
 def test_a_host_compiler_without_cxx17(machine):
     machine.printing("g++", "g++ (GCC) 4.8.5 20150623 (Red Hat 4.8.5-44)\n")
 
@@ -195,6 +207,16 @@ def test_frameworks_against_each_other(packages, kinds, install):
         install(name, version)
 
     assert list(findings()) == kinds
+
+
+def test_a_device_that_needs_the_vendors_torch_package(machine, install):
+    machine.sdk("musa")
+    machine.nodes("mtgpu.0")
+    install("torch", "2.11.0+cpu")
+    assert "install torch_musa" in findings()["torch-lacks-device"]
+
+    install("torch_musa", "2.11.0")
+    assert findings() == {}
 
 
 def test_rocm_against_torchs(machine, install):

@@ -89,7 +89,8 @@ class _Checkup:
         driven = torch is not None and self._try(lambda: platform.drives(torch))
         survey = self.survey._replace(devices=self.devices or (), torch=torch if driven else None)
         own = self._try(lambda: list(platform.findings(survey))) or []
-        findings = [*sorted(set(self.failures)), *self._gaps(survey, versions), *own]
+        lacking = self._torch_gap(survey, versions) if torch and survey.devices else ()
+        findings = [*sorted(set(self.failures)), *self._sdk_gaps(survey), *lacking, *own]
         return PlatformReport(platform.name, survey, findings, self.why_no_toolchain)
 
     def _toolchain(self) -> platforms.Toolchain | None:
@@ -112,9 +113,8 @@ class _Checkup:
             self.failures.append(Finding("error", "platform-failed", summary, "report it"))
         return None
 
-    def _gaps(self, survey: Survey, versions: Mapping[str, str]) -> Iterator[Finding]:
-        """Each half of the SDK, the device and the framework that lacks the other."""
-        platform, reason = self.platform, self.why_no_toolchain
+    def _sdk_gaps(self, survey: Survey) -> Iterator[Finding]:
+        reason = self.why_no_toolchain
         if reason and (survey.home or survey.devices):
             summary, _, fix = reason.partition("; ")
             summary += ", so only prebuilt kernels can run"
@@ -124,15 +124,16 @@ class _Checkup:
             yield Finding(
                 "warning",
                 "sdk-without-device",
-                f"there is an SDK at {survey.home} but no device, so kernels build but cannot run",
+                f"there is an SDK at {survey.home} but no device, so its kernels cannot run here",
                 "to run them, install the driver or pass the device into this container",
             )
-        if survey.devices and (torch := versions.get("torch")):
-            port = platform.torch_package
-            if port and port not in versions and "mindspore" not in versions:
-                summary = f"PyTorch cannot use these devices without {port}"
-                yield Finding("warning", "torch-lacks-device", summary, f"install {port}")
-            elif survey.torch is None:
-                summary = f"PyTorch {torch} was not built for these devices"
-                fix = f"install a PyTorch for {platform.name}"
-                yield Finding("warning", "torch-lacks-device", summary, fix)
+
+    def _torch_gap(self, survey: Survey, versions: Mapping[str, str]) -> Iterator[Finding]:
+        port = self.platform.torch_package
+        if port and port not in versions and "mindspore" not in versions:
+            summary = f"PyTorch cannot use these devices without {port}"
+            yield Finding("warning", "torch-lacks-device", summary, f"install {port}")
+        elif survey.torch is None:
+            summary = f"PyTorch {versions['torch']} was not built for these devices"
+            fix = f"install a PyTorch for {self.platform.name}"
+            yield Finding("warning", "torch-lacks-device", summary, fix)

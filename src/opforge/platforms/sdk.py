@@ -45,8 +45,7 @@ class SdkPlatform(Platform):
             if setting := environ.get(variable, "").strip():
                 home = Path(os.path.abspath(os.path.expanduser(setting)))
                 if not os.path.isdir(home):
-                    compiler = self.compilers[0]
-                    raise Unavailable(f"{variable} is {setting}, which has no {compiler}")
+                    raise Unavailable(f"{variable} is {setting}, which is not a folder")
                 if not self.imitator_at(home):
                     return home
         usable = (home for home in self.likely_homes(environ) if not self.imitator_at(home))

@@ -71,7 +71,7 @@ def _show(report: Report) -> None:
             each.name,
             "no" if each.why_unusable else "yes",
             each.survey.version or "-",
-            _compiler(each) or (f"none in {each.survey.home}" if each.survey.home else "-"),
+            _compiler(each) or (f"not usable ({each.survey.home})" if each.survey.home else "-"),
             _devices(each),
         )
         for each in report.platforms
