@@ -2,19 +2,33 @@
 
 import keyword
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from opforge import platforms
 from opforge.build.project import package_name
 from opforge.errors import Error
+from opforge.packaging.origin import with_origin
 
 TEMPLATES = Path(__file__).parent / "templates"
 _TAKEN = {*sys.stdlib_module_names, "opforge", "torch", "triton", "mindspore", "numpy", "aten"}
 
 
-def create_project(directory: Path) -> str:
-    """Gives the package's name. Never overwrites a file."""
+def create_project(directory: Path, platform_names: Sequence[str] = ()) -> str:
+    """Gives the package's name. Never overwrites a file.
+
+    Each named platform adds the template of its name, where it needs a source of its own.
+    """
     package = _package_for(directory)
     files = _render(TEMPLATES / "project", package)
+    files[Path("pyproject.toml")] = with_origin(files[Path("pyproject.toml")])
+    for platform in map(platforms.get, platform_names):
+        files |= _render(TEMPLATES / platform.name, package)
+        if not any(path.name in platform.sources for path in files):
+            raise Error(
+                f"there is no kernel skeleton for {platform.name}",
+                fix=f"leave out --platform, then write {platform.sources[0]} beside op.py",
+            )
     try:
         present = [path for path in directory.glob("*") if not path.name.startswith(".")]
         if present or any((directory / name).exists() for name in files):

@@ -11,10 +11,14 @@ from opforge.cli.scaffold import create_project
 
 def command(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    platform: Annotated[
+        list[str] | None,
+        typer.Option(metavar="P", help="Add a kernel skeleton for this platform. Repeatable."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Start a working project, whose package is named after DIR."""
-    package = create_project(directory)
+    package = create_project(directory, platform or ())
     if json:
         print_json({"package": package, "path": directory.resolve()})
     else:
