@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.deps.recipe import Recipe, expand, find_recipe
-from opforge.deps.records import chosen_prefix
+from opforge.deps.records import chosen_folder
 from opforge.errors import Unavailable
 
 
@@ -33,7 +33,7 @@ def chosen_copy(recipe: Recipe) -> Dependency | None:
     """The one that the recipe's variable names, else the source build installed last."""
     if folder := named_folder(recipe):
         chosen_by, fix = recipe.variable, "correct or unset it"
-    elif folder := chosen_prefix(recipe):
+    elif folder := chosen_folder(recipe):
         chosen_by, fix = "opforge deps install", f"run opforge deps install {recipe.name} again"
     else:
         return None

@@ -56,22 +56,22 @@ def state_folder(recipe: Recipe) -> Path:
     return Path(root, "deps", f"{recipe.name}-{key}").absolute()
 
 
-def chosen_prefix(recipe: Recipe) -> Path | None:
+def chosen_folder(recipe: Recipe) -> Path | None:
     try:
         return (state_folder(recipe) / "chosen").readlink()
     except OSError:
         return None
 
 
-def choose(recipe: Recipe, prefix: Path | None) -> None:
-    """Make kernels link the build in this prefix or, with None, the system's copy."""
+def choose(recipe: Recipe, folder: Path | None) -> None:
+    """Make kernels link the build in this lib folder or, with None, the system's copy."""
     link = state_folder(recipe) / "chosen"
-    if prefix == chosen_prefix(recipe):
+    if folder == chosen_folder(recipe):
         return
-    if prefix is None:
+    if folder is None:
         link.unlink(missing_ok=True)
     else:
         new = link.with_name(f"chosen-{os.getpid()}")
         new.unlink(missing_ok=True)
-        new.symlink_to(prefix)
+        new.symlink_to(folder)
         new.replace(link)

@@ -1,0 +1,111 @@
+"""Runs the steps of a source build: logged, with progress, and never outliving us."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from opforge.diagnose.summary import summarize_failure
+from opforge.errors import BuildError
+
+_PROGRESS_S = 5
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+"""Set inside git's hooks, where they would turn our commands on the user's own repository."""
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
+
+
+class Steps:
+    def __init__(
+        self, name: str, log: Path, variables: Mapping[str, str], say: Callable[[str], None]
+    ) -> None:
+        self._name, self._log, self._say = name, log, say
+        self._env = {**os.environ, **variables, "GIT_TERMINAL_PROMPT": "0"}
+        for variable in _REPOSITORY_VARIABLES:
+            self._env.pop(variable, None)
+        self._step_start = 0
+        log.write_bytes(b"")
+
+    def ask(self, command: Sequence[str], folder: Path, timeout_s: float = 30) -> tuple[int, str]:
+        """The status and output of a short command that may fail."""
+        try:
+            with self._started(command, folder) as process:
+                return process.wait(timeout_s), self._output()
+        except (OSError, subprocess.TimeoutExpired):
+            return 1, self._output()
+
+    def run(self, command: Sequence[str], folder: Path, fix: str = "", quiet: bool = False) -> None:
+        shown = without_credentials(shlex.join(command))
+        if not quiet:
+            self._say(f"running {shown}")
+        try:
+            with self._started(command, folder) as process:
+                status = self._follow(process)
+        except OSError as error:
+            cause = f"cannot run {command[0]}: {error.strerror}"
+            raise self.failure(cause, "install it, or correct the recipe") from None
+        if status == 0:
+            return
+        ending = f"ended with status {status}"
+        if status < 0:
+            ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        output = self._output()
+        cause = summarize_failure(output).splitlines()
+        last = [line[:300] for line in output.strip().splitlines()[-3:] if line not in cause]
+        raise self.failure("\n".join([f"{shown} {ending}", *cause, *last]), fix)
+
+    def failure(self, cause: str, fix: str = "") -> BuildError:
+        return BuildError(
+            f"cannot build {self._name}; nothing was installed",
+            found=cause,
+            fix=f"{fix or 'correct that and run this again'}; the whole log is {self._log}",
+        )
+
+    @contextlib.contextmanager
+    def _started(self, command: Sequence[str], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+        # The guard leads the step's process group, and kills it all when our end of the pipe
+        # closes. The kernel closes that even if we are killed outright.
+        guard = ["/bin/sh", "-c", "read line; kill -KILL 0"]
+        with (
+            self._log.open("ab", buffering=0) as log,
+            subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader,
+        ):
+            log.write(os.fsencode(f"$ {without_credentials(shlex.join(command))}\n"))
+            self._step_start = log.tell()
+            process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=leader.pid,
+            )
+            try:
+                yield process
+            finally:
+                os.killpg(leader.pid, signal.SIGKILL)
+                process.wait()
+
+    def _follow(self, process: subprocess.Popen[bytes]) -> int:
+        started = time.monotonic()
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(_PROGRESS_S)
+            recent = self._output(since=self._log.stat().st_size - 1000)
+            latest = next(reversed(recent.strip().splitlines()), "")
+            minutes, seconds = divmod(int(time.monotonic() - started), 60)
+            self._say(f"  {minutes}:{seconds:02} {latest[:100]}")
+
+    def _output(self, since: int = 0) -> str:
+        """What the latest step has written."""
+        with self._log.open("rb") as log:
+            log.seek(max(since, self._step_start))
+            return without_credentials(log.read().decode(errors="replace"))
