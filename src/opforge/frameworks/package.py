@@ -54,7 +54,7 @@ def which(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
         raise Error(
             f"{operator!r} is not an opforge operator", fix="which(ops.rms_norm, x, weight)"
         )
-    choice: Choice = binding.which(operator, args, kwargs)
+    choice: Choice = binding.which(*args, **kwargs)
     return choice
 
 

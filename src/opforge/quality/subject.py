@@ -11,6 +11,7 @@ import torch
 from opforge.build.project import Project
 from opforge.contract import Contract
 from opforge.frameworks.package import present
+from opforge.frameworks.torch.binding import Binding
 from opforge.frameworks.torch.devices import place_of
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.runtime import registry, scope
@@ -46,9 +47,9 @@ class Subject:
 
     @property
     def function(self) -> Callable[..., Any]:
-        """The operator as users call it."""
-        function: Callable[..., Any] = getattr(self.module, self.operator.name)
-        return function
+        """The operator as users call it, less any front."""
+        binding: Binding = getattr(self.module, self.operator.name)._opforge_binding
+        return binding.direct  # type: ignore[no-any-return]
 
 
 def subjects(project: Project, names: Sequence[str], device: torch.device) -> list[Subject]:

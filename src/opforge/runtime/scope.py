@@ -1,6 +1,7 @@
 """The policy and the open traces of the current thread or task."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -34,15 +35,21 @@ class Scope(NamedTuple):
 
 
 current: ContextVar[Scope] = ContextVar("opforge_scope", default=Scope())  # noqa: B039 (a tuple)
+by_thread: dict[int, Scope] = {}
+"""The scope that each thread entered last, for a framework that compiles on threads of its own."""
 
 
 @contextlib.contextmanager
 def entered(scope: Scope) -> Iterator[None]:
     token = current.set(scope)
+    by_thread[thread := threading.get_ident()] = scope
     try:
         yield
     finally:
         current.reset(token)
+        by_thread[thread] = current.get()
+        if token.old_value is token.MISSING:
+            del by_thread[thread]
 
 
 def resumed(forward: Scope) -> contextlib.AbstractContextManager[None]:

@@ -1,5 +1,6 @@
 """One operator as a PyTorch user calls it."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract
+from opforge.errors import Error
 from opforge.frameworks.torch import host, transforms
 from opforge.frameworks.torch.autograd import Gradients
 from opforge.frameworks.torch.calls import describe_call, plain_arguments
@@ -44,11 +46,23 @@ class Binding:
         )
         self._run = site.run
         self._op = Registered.of(operator, site.run, self._gradients).op
-        self.function = _thin_function(self.contract, ops.__name__, self._op, site.call)
+        self.direct = _thin_function(self.contract, ops.__name__, self._op, site.call)
+        """Takes the contract's own parameters."""
+        front = operator.folder.module("front.py")
+        self._front: Any = front and getattr(front, operator.name, None)
+        if front and not callable(self._front):
+            raise Error(f"{front.__file__} does not define {operator.name}(op, ...)")
+        self.function = functools.partial(self._front, self.direct) if front else self.direct
+        self.function.__name__, self.function.__doc__ = operator.name, self.direct.__doc__
         self.function._opforge_binding = self
 
-    def which(self, function: Any, args: Any, kwargs: Any) -> selection.Choice:
-        bound = inspect.signature(function).bind(*args, **kwargs)
+    def which(self, *args: Any, **kwargs: Any) -> Any:
+        if self._front:
+            return self._front(self._explain, *args, **kwargs)
+        return self._explain(*args, **kwargs)
+
+    def _explain(self, *args: Any, **kwargs: Any) -> selection.Choice:
+        bound = inspect.signature(self.direct).bind(*args, **kwargs)
         bound.apply_defaults()
         values = plain_arguments(self.contract, list(bound.arguments.values()))
         if torch.is_autocast_enabled(values[self.contract.leading].device.type):
