@@ -1,0 +1,4 @@
+from .. import overlap
+
+STRIDED = True
+launch = overlap.all_reduce
