@@ -132,10 +132,13 @@ def test_a_folder_with_a_loop_of_links_is_read_once(tmp_path):
     assert [change.subject.name for change in difference(old, new).changes] == ["f"]
 
 
+WORDS = (
+    "class struct enum union namespace template typedef using operator requires public: private: "
+    "virtual const int A B f MY_API MY_MACRO( extern friend inline final override auto 0 ~ * & "
+    """{ } ( ) [ ] < > ; , : :: = . -> ... " ' /* */ // R"( \\ é \0"""
+)
 PIECES = [
-    *"class struct enum union namespace template typedef using operator requires public: private:".split(),
-    *"virtual const int A B f MY_API MY_MACRO( extern friend inline final override auto 0 ~ * &".split(),
-    *'{ } ( ) [ ] < > ; , : :: = . -> ... " \' /* */ // R"( \\ é \0'.split(" "),
+    *WORDS.split(" "),
     *("\n", "\n#if X\n", "\n#else\n", "\n#endif\n", "\n#define ", "\n#include ", '"api.h"'),
     *("struct A : B {", "};", "int f(A a = {});", "enum E { X, Y };", "using namespace A;"),
 ]

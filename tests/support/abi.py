@@ -29,11 +29,11 @@ def wheel(path, files, compression=zipfile.ZIP_DEFLATED):
 
 
 def error_lines(source, *flags):
-    """The lines of a source at which g++ reports an error, or a macro or template that led to one."""
+    """The lines of a source at which g++ reports an error, or a macro that led to one."""
     done = run(
         "g++", "-std=c++17", "-fsyntax-only", "-w", *flags, source, check=False, env={"LC_ALL": "C"}
     )
-    pattern = rf"^{re.escape(str(source))}:(\d+):\d+: +(?:error|fatal error|note: in expansion|required from here)"
+    pattern = rf"^{re.escape(str(source))}:(\d+):\d+: (?:error|fatal error|note: in expansion)"
     lines = {int(line) for line in re.findall(pattern, done.stderr, re.MULTILINE)}
     assert bool(lines) == bool(done.returncode), done.stderr
     return lines

@@ -78,7 +78,7 @@ def check(path: Path, against: Sequence[Path] = ()) -> Verdict:
     if complete:
         problems += _undefined_symbols(scope, [*shared, *scope], hosts)
     notes = [
-        f"it finds {', '.join(names)} through {host.name}, so that must be loaded first or on its run path"
+        f"it finds {', '.join(names)} through {host.name}, which must be loaded first"
         for host in hosts
         if (
             names := [n for n, found in scope[0].needs.items() if found and found.host == host.name]
@@ -91,7 +91,9 @@ def check(path: Path, against: Sequence[Path] = ()) -> Verdict:
         notes.append(f"its GPU architectures were not checked: {reason}")
     problems += _missing_gpu_code(path, archs, notes)
     libraries = {
-        name: found and str(found.elf.path) for lib in scope for name, found in lib.needs.items()
+        name: str(found.elf.path) if found else None
+        for lib in scope
+        for name, found in lib.needs.items()
     }
     return Verdict(problems, libraries, archs, notes)
 

@@ -26,7 +26,7 @@ class Comparison:
     """Types that came or went as a whole, whose members need no mention."""
 
     def changes(self) -> Iterator[Change]:
-        # Types come first, so that the members of a renamed class are compared with its successor's.
+        # Types come first, so that a renamed class's members are compared with its successor's.
         paired: set[int] = set()
         yield from self._compare(lambda found: found.kind in TYPES, paired)
         yield from self._compare(lambda found: found.kind not in TYPES, paired)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from opforge.diagnose.abi.model import Declaration
-from opforge.diagnose.abi.source import compact, joined, split_commas, tokens
+from opforge.diagnose.abi.source import compact, joined, split_commas, tokens, word_set
 
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
@@ -15,13 +15,13 @@ MAX_TOKENS = 20_000
 """Of one declaration without its body. Recovering from errors in more can take minutes."""
 
 _STATEMENTS = ("declaration", "field_declaration", "function_definition", "type_definition")
-_NAMES = frozenset(
+_NAMES = word_set(
     "identifier field_identifier type_identifier qualified_identifier operator_name operator_cast "
-    "destructor_name template_function template_method primitive_type".split()
+    "destructor_name template_function template_method primitive_type"
 )
-_SPECIFIERS = frozenset(
+_SPECIFIERS = word_set(
     "static virtual explicit inline constexpr consteval constinit extern mutable thread_local "
-    "typedef typename struct class enum union register".split()
+    "typedef typename struct class enum union register"
 )
 _FLAGS = frozenset(["static", "virtual", "explicit", "override", "final"])
 _ENDINGS = {"= 0 ;": "pure", "= delete ;": "deleted", "= default ;": ""}

@@ -1,7 +1,6 @@
 """Compares two releases, parsing only the headers that differ."""
 
 import functools
-import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from opforge.diagnose.abi.compare import Comparison, by_name
 from opforge.diagnose.abi.effects import same_overload
 from opforge.diagnose.abi.model import EFFECTS, Change, Declaration, Unparsed
 from opforge.diagnose.abi.parse import substance
-from opforge.diagnose.abi.release import Release
+from opforge.diagnose.abi.release import Release, parse_ahead, shared_start
 from opforge.diagnose.abi.source import tokens
 
 _CHANGE_ORDER = ("removed", "renamed", "changed", "moved", "added")
@@ -37,12 +36,9 @@ def diff(old: Release, new: Release) -> Diff:
     moved |= _near_copies(gone, fresh, old, new)
     gone, fresh = _unmoved(gone, fresh, moved)
 
-    # Side by side, so that the statements which two versions share are still in the cache.
-    for name, release in sorted(
-        [*((n, old) for n in edited + gone), *((n, new) for n in edited + fresh)],
-        key=lambda pair: pair[0].split("/")[::-1],
-    ):
-        release.header(name)
+    parse_ahead(
+        [*((old, name) for name in edited + gone), *((new, name) for name in edited + fresh)]
+    )
     moved |= _edited_moves(gone, fresh, old, new)
     reach = functools.lru_cache(maxsize=16)(lambda name: new.reach([name]))
 
@@ -93,7 +89,7 @@ def _header_changes(gone: list[str], fresh: list[str], moved: dict[str, str]) ->
 
 def _nearness(first: str, second: str) -> int:
     """How much of their ends two paths share."""
-    return len(os.path.commonprefix([first.split("/")[::-1], second.split("/")[::-1]]))
+    return shared_start(first.split("/")[::-1], second.split("/")[::-1])
 
 
 def _copies(gone: list[str], old: Release, new: Release) -> dict[str, str]:

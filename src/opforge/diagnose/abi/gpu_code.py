@@ -127,7 +127,7 @@ def _unzstd(packed: bytes) -> bytes:
     zstd.ZSTD_createDStream.restype = ctypes.c_void_p
     stream = ctypes.c_void_p(zstd.ZSTD_createDStream())
     plain = ctypes.create_string_buffer(_INDEX_BYTES)
-    source = _Buffer(ctypes.cast(packed, ctypes.c_void_p), len(packed))
+    source = _Buffer(ctypes.cast(ctypes.c_char_p(packed), ctypes.c_void_p), len(packed))
     target = _Buffer(ctypes.addressof(plain), len(plain))
     # One call fills the buffer or uses up the input. On an error it leaves the buffer empty.
     zstd.ZSTD_decompressStream(stream, ctypes.byref(target), ctypes.byref(source))

@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from opforge.diagnose.abi.model import Declaration
 from opforge.diagnose.abi.parse import parse
-from opforge.diagnose.abi.source import LITERAL, closing, decode, preprocess, split_commas, tokens
+from opforge.diagnose.abi.source import (
+    LITERAL,
+    closing,
+    decode,
+    preprocess,
+    split_commas,
+    tokens,
+    word_set,
+)
 from opforge.errors import Error
 
 MAX_STATEMENT_TOKENS = 2000
@@ -19,7 +27,7 @@ _LITERAL = re.compile(LITERAL)
 _NAMESPACE = re.compile(r"\b(using )?namespace ((?::: )?\w+(?: :: \w+)*) (?:= ([\w: ]+?) ;)?")
 _USING = re.compile(r"\busing (?!namespace)(?::: )?(\w+(?: :: \w+)+) ;")
 _FACTORIES = ("make_shared", "make_unique", "make_intrusive")
-_NOT_TYPES = frozenset("return else new delete throw case goto co_return sizeof typename".split())
+_NOT_TYPES = word_set("return else new delete throw case goto co_return sizeof typename")
 
 
 class Mention(NamedTuple):
@@ -29,7 +37,8 @@ class Mention(NamedTuple):
     """What qualifies it: ("at", "cuda") in at::cuda::name. A leading `::` gives ""."""
     receiver: str | None
     """What comes before `.` or `->`: a variable, "" if it is something longer, else None."""
-    index: int
+    position: int
+    """Among the file's words."""
 
 
 @dataclass
@@ -66,7 +75,7 @@ class UserFile:
 
     @cached_property
     def namespaces(self) -> tuple[set[str], set[str], dict[str, str]]:
-        """Those that it opens, those that it names in `using namespace`, and short names for any."""
+        """Those that it opens, those in `using namespace`, and what its short names stand for."""
         code, used, aliases = " ".join(self.words), set(), {}
         for using, name, target in _NAMESPACE.findall(code):
             if using:
@@ -83,7 +92,7 @@ class UserFile:
         for index, word in enumerate(words):
             if word not in names:
                 continue
-            start, path = index, []
+            start, path = index, list[str]()
             while words[start - 1] == "::" and len(path) < 20:
                 start = self._before_arguments(start - 2)
                 if not words[start].isidentifier() or words[start] in _NOT_TYPES:
@@ -108,7 +117,7 @@ class UserFile:
 
     def following(self, mention: Mention) -> list[str]:
         """What comes after a name and its template arguments."""
-        rest = self.words[mention.index + 1 : mention.index + MAX_STATEMENT_TOKENS]
+        rest = self.words[mention.position + 1 : mention.position + MAX_STATEMENT_TOKENS]
         return rest[closing(rest, 0) + 1 :] if rest[:1] == ["<"] else rest
 
     def argument_count(self, mention: Mention) -> int | None:
@@ -119,12 +128,12 @@ class UserFile:
     def constructor_argument_count(self, mention: Mention) -> int | None:
         """None if this mention of a class constructs nothing."""
         rest = self.following(mention)
-        before = self.words[max(mention.index - 2 * len(mention.path) - 2, 0) : mention.index]
+        before = self.words[max(mention.position - 2 * len(mention.path) - 2, 0) : mention.position]
         if rest[:1] == [">"] and set(_FACTORIES).intersection(before):
             rest = rest[1:]
         elif rest[:1] and rest[0].isidentifier():
             rest = ["(", ")"] if rest[1:2] == [";"] else rest[1:]
-        is_base = self.words[mention.index - 2 * len(mention.path) - 1] in (
+        is_base = self.words[mention.position - 2 * len(mention.path) - 1] in (
             "public",
             "struct",
             "class",

@@ -239,7 +239,7 @@ def _placeholders(names: tuple[str, ...]) -> dict[str, str]:
 def _prepare(
     outline: str, names: tuple[str, ...]
 ) -> tuple[list[str], tuple[str, ...], tuple[str, ...]]:
-    """A statement's plain words, its template parameters, and the names of all that are in scope."""
+    """A statement's plain words, its template parameters, and the names of all in scope."""
     words, parameters = tokens(outline), []
     for _ in range(8):  # A member template of a class template has two headers.
         at = words.index("template") if "template" in words[:3] else len(words)

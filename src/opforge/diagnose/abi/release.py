@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import multiprocessing
 import os
 import posixpath
 import re
@@ -9,6 +11,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from opforge.diagnose.abi.model import Header
@@ -22,6 +25,9 @@ MAX_TOTAL_BYTES = 1 << 30
 MAX_COMPRESSION = 200
 """Of a header over 1 MiB. Real ones shrink about tenfold, and a zip bomb a thousandfold."""
 
+MAX_WORKERS = 4
+
+_FILES_PER_WORKER = 150
 _VERSIONED_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib/|platlib/)?")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
@@ -32,7 +38,7 @@ class Release:
     def __init__(self, path: Path, archive: zipfile.ZipFile | None) -> None:
         self.path = path
         self._archive = archive
-        self._parsed: dict[str, Header] = {}
+        self.parsed: dict[str, Header] = {}
         self._included: dict[str, list[str]] = {}
         self.entries: dict[str, zipfile.ZipInfo | Path] = {}
         if archive is None:
@@ -67,12 +73,12 @@ class Release:
         }
 
     def header(self, name: str) -> Header:
-        if name not in self._parsed:
-            self._parsed[name] = parse(name, self.read(name))
-        return self._parsed[name]
+        if name not in self.parsed:
+            self.parsed[name] = parse(name, self.read(name))
+        return self.parsed[name]
 
     def find(self, include: Include, includer: str = "") -> list[str]:
-        """The headers that an #include could mean, the likeliest first. Any folder may be a root."""
+        """What an #include could mean, the likeliest first. Any folder may be a root."""
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(includer), include.path))
         if includer and include.quoted and beside in self.entries:
             return [beside]
@@ -85,7 +91,9 @@ class Release:
         if "/" not in include.path and not (include.quoted and len(found) == 1):
             # <string.h> is not c10/util/string.h.
             found = [n for n in found if n == include.path or f"/{n}".endswith(f"/include{ending}")]
-        return sorted(found, key=lambda n: (-len(os.path.commonprefix([n, includer])), len(n)))
+        return sorted(
+            found, key=lambda n: (-shared_start(n.split("/"), includer.split("/")), len(n))
+        )
 
     def included_by(self, name: str) -> list[str]:
         if name not in self._included:
@@ -147,6 +155,26 @@ def open_releases(old: Path, new: Path) -> Iterator[tuple[Release, Release]]:
         yield before, after
 
 
+def parse_ahead(headers: Iterable[tuple[Release, str]]) -> None:
+    """Parses many headers at once, on several cores where that pays."""
+    # By file name, so that what two versions of a header share is still in the parser's cache.
+    wanted = sorted(
+        ((release, name) for release, name in headers if name not in release.parsed),
+        key=lambda pair: pair[1].split("/")[::-1],
+    )
+    names = [name for _, name in wanted]
+    contents = [release.read(name) for release, name in wanted]
+    workers = min(len(os.sched_getaffinity(0)), MAX_WORKERS, len(wanted) // _FILES_PER_WORKER)
+    with contextlib.ExitStack() as stack:
+        results: Iterator[Header] = map(parse, names, contents)
+        if workers > 1:
+            with contextlib.suppress(OSError, NotImplementedError):  # Such as without /dev/shm.
+                pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+                results = stack.enter_context(pool).map(parse, names, contents, chunksize=32)
+        for (release, name), header in zip(wanted, results, strict=True):
+            release.parsed[name] = header
+
+
 def walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
     """Regular files, in order. Links are followed, except back into a folder above them."""
 
@@ -166,6 +194,12 @@ def walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
                 yield Path(entry.path)
 
     return visit(str(folder), ())
+
+
+def shared_start(first: list[str], second: list[str]) -> int:
+    """How many leading parts two paths have in common."""
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def read_file(path: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""The lexical layer of C++: encodings, comments, directives and tokens. Lines keep their numbers."""
+"""C++ as text: encodings, comments, directives and tokens. Lines keep their numbers."""
 
 import codecs
 import re
@@ -13,7 +13,7 @@ LITERAL = (
     r"|'(?:[^'\\\n]|\\.[^'\n]{0,9})'"
 )
 _COMMENT = re.compile(
-    rf"(?=[\"'/])(?:{LITERAL}|(?P<comment>//(?:[^\n\\]++|\\\n?)*+|/\*(?s:.*?)(?:\*/|\Z)))"
+    rf"(?=[\"'/])(?:{LITERAL}|(?P<comment>//(?:[^\n\\]++|\\\n?)*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?))"
 )
 _DIRECTIVE = re.compile(r"^[ \t]*+#[ \t]*+(\w*+)((?:[^\n\\]++|\\[ \t]*+\n|\\)*+)", re.MULTILINE)
 _INCLUDE = re.compile(r'\s*([<"])([^>"\n]+)[>"]')
@@ -129,6 +129,10 @@ def _blank_comment(match: re.Match[str]) -> str:
 
 def tokens(text: str) -> list[str]:
     return TOKEN.findall(text)
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 def joined(words: list[str], renamed: Mapping[str, str]) -> str:

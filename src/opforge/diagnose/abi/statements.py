@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opforge.diagnose.abi.source import LITERAL, closing
+from opforge.diagnose.abi.source import LITERAL, closing, word_set
 
 _BRACKET = re.compile(rf"(?=[\"'(){{}}])(?:{LITERAL}|[(){{}}])")
 _STOP = re.compile(rf"(?=[\"'({{;])(?:{LITERAL}|[({{;])")
@@ -30,9 +30,9 @@ _DECORATION = re.compile(
     r"|(?:[A-Z0-9]+_)*DEPRECATED\w*"
 )
 _CAPITALS = re.compile(r"_*[A-Z][A-Z0-9]*_\w*|[A-Z][A-Z0-9]{2,}|__\w+__")
-TYPE_KEYWORDS = frozenset(
+TYPE_KEYWORDS = word_set(
     "void bool char short int long float double unsigned signed auto static inline virtual extern "
-    "constexpr explicit friend typedef using class struct union enum template typename".split()
+    "constexpr explicit friend typedef using class struct union enum template typename"
 )
 CLASS_KEYS = ("class", "struct", "union")
 _AFTER_PARAMETERS = frozenset([")", "const", "noexcept", "override", "final"])

@@ -45,7 +45,7 @@ class Neighbours:
         """Mangling keeps each identifier whole, behind its length, so no demangling is needed."""
         needles = (f"{len(name)}{name}", f"\n{name}\n")
         owner = scope.removesuffix("::").rpartition("::")[2].partition("<")[0]
-        found = []
+        found: list[tuple[str, Path]] = []
         for elf, text in self._tables:
             for needle in needles:
                 at = text.find(needle)

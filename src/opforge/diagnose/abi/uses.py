@@ -14,8 +14,8 @@ from opforge.diagnose.abi.diff import Diff
 from opforge.diagnose.abi.effects import same_overload
 from opforge.diagnose.abi.mentions import Mention, UserFile
 from opforge.diagnose.abi.model import CALLABLES, TYPES, Change, Declaration, Use
-from opforge.diagnose.abi.release import HEADER_SUFFIXES, Release, read_file, walk
-from opforge.diagnose.abi.source import Include
+from opforge.diagnose.abi.release import HEADER_SUFFIXES, Release, parse_ahead, read_file, walk
+from opforge.diagnose.abi.source import Include, word_set
 from opforge.errors import Error
 
 SOURCE_SUFFIXES = (
@@ -112,9 +112,16 @@ class _View:
         self.by_short_name: dict[str, list[Declaration]] = defaultdict(list)
         self.directives: dict[str, set[str]] = defaultdict(set)
         self.names: set[str] = set()
-        for name in sorted(release.reach(roots)):
-            is_twin = twin and twin.checksums.get(name) == release.checksums[name]
-            for found in (twin if twin and is_twin else release).header(name).declarations:
+        headers = [
+            (
+                twin if twin and twin.checksums.get(name) == release.checksums[name] else release,
+                name,
+            )
+            for name in sorted(release.reach(roots))
+        ]
+        parse_ahead(headers)
+        for holder, name in headers:
+            for found in holder.header(name).declarations:
                 if found.kind == "directive":
                     self.directives[found.name].add(found.type)
                 else:
@@ -340,9 +347,9 @@ class _Search:
         return frozenset(seen)
 
 
-_STANDARD_MEMBERS = frozenset(
+_STANDARD_MEMBERS = word_set(
     "at back begin c_str clear count data emplace_back empty end erase find first front get "
-    "has_value insert length push_back reset resize second size str swap value".split()
+    "has_value insert length push_back reset resize second size str swap value"
 )
 
 
