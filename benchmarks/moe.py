@@ -115,7 +115,7 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{describe_machine(DEVICE)}, {DTYPE}; ratios are times over opforge's")
     if ON_CPU:
-        routing(512)
+        routing(256)  # From 32 MB on, the time goes to faulting in a new output.
         grouped_matmul(1024, 16, 512, 384)
         attention(1, 256)
         paged_attention(4, 1024)

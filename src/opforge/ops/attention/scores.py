@@ -6,7 +6,7 @@ import torch
 def by_group(tensor: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
     """[B, heads, ...] as [B, kv_heads, group, ...], in float32 or wider."""
     wide = tensor.to(torch.promote_types(k.dtype, torch.float32))
-    return wide.unflatten(1, (k.shape[1], tensor.shape[1] // k.shape[1]))
+    return torch.unflatten(wide, 1, (k.shape[1], tensor.shape[1] // k.shape[1]))
 
 
 def scale_of(q: torch.Tensor, scale: float | None) -> float:

@@ -93,10 +93,10 @@ def backward(
             logsumexp = pad(logsumexp, (0, -length % 32), value=torch.inf)
         # It reads `out` as its own forward pass lays it out.
         out = out.transpose(1, 2).contiguous().transpose(1, 2)
-        given = (dy, q, _ungrouped(k, heads), _ungrouped(v, heads))
+        repeated = (dy, q, _ungrouped(k, heads), _ungrouped(v, heads))
         wanted = (True, True, True, False)
         grad_q, *shared, _ = aten._scaled_dot_product_efficient_attention_backward(
-            *given, None, out, logsumexp, seed, seed, 0, wanted, causal, scale=scale
+            *repeated, None, out, logsumexp, seed, seed, 0, wanted, causal, scale=scale
         )
         grads = grad_q, *[each.unflatten(1, (k.shape[1], -1)).sum(2) for each in shared]
     return tuple(each[..., :size] for each in grads)

@@ -56,7 +56,7 @@ def clamped(offsets: torch.Tensor, rows: int) -> torch.Tensor:
 @triton.jit(do_not_specialize=["last", "rows"])
 def _clear_rest(out: tl.tensor, ends: tl.tensor, last: int, rows: int, N: tl.constexpr) -> None:
     BLOCK: tl.constexpr = 4096
-    start, end = tl.load(ends + last).to(tl.int64) * N, rows.to(tl.int64) * N
+    start, end = tl.load(ends + last).to(tl.int64) * N, tl.cast(rows, tl.int64) * N
     for first in range(start + tl.program_id(0) * BLOCK, end, tl.num_programs(0) * BLOCK):
         at = first + tl.arange(0, BLOCK)
         tl.store(out + at, 0.0, at < end)

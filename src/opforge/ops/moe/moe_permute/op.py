@@ -54,5 +54,5 @@ def samples() -> Iterator[dict[str, Any]]:
 
 @moe_permute.benchmarks
 def benchmarks(device: str) -> Iterator[dict[str, Any]]:
-    yield _case((512 if device == "cpu" else 8192,), 2048, 8, 64)
+    yield _case((256 if device == "cpu" else 8192,), 2048, 8, 64)
     yield _case((1,), 2048, 8, 128)

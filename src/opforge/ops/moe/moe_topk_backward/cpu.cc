@@ -41,10 +41,14 @@ struct MoeTopkBackward {
           });
         }
         for (int64_t j = 0; j < k; ++j) {
-          float own = normalize ? 0.0f : -mean;
+          // An id may repeat. GCC crashes on aarch64 if this sum is written with a branch.
+          float own = 0.0f, repeats = 0.0f;
           for (int64_t i = 0; i < k; ++i) {
-            if (ids[i] == ids[j]) own += normalize ? dy[i] - mean : float(dy[i]);
+            const float same = ids[i] == ids[j];
+            own += same * dy[i];
+            repeats += same;
           }
+          own -= normalize ? repeats * mean : mean;
           grad[ids[j]] = expf(logits[ids[j]] - largest) / sum * own;
         }
       }

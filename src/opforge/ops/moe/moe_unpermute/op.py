@@ -31,5 +31,5 @@ def samples() -> Iterator[dict[str, Any]]:
 
 @moe_unpermute.benchmarks
 def benchmarks(device: str) -> Iterator[dict[str, Any]]:
-    for tokens in (512 if device == "cpu" else 8192, 1):
+    for tokens in (256 if device == "cpu" else 8192, 1):
         yield case((tokens,), 2048, 8, tokens * 8)
