@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Real MindSpore for the slow tests, under .tools/:
 #   wheels/            the wheels as published
-#   mindspore-2.10.0/  a virtual environment with that version and opforge's dependencies, but no torch
+#   mindspore-2.10.0/  a virtual environment: that version, opforge's dependencies and pytest, but no torch
 #   mindspore-2.9.0/   that version unpacked, for use through PYTHONPATH
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -41,7 +41,7 @@ unpack 2.10.0 "$site"
 import importlib.metadata, tomllib
 with open("pyproject.toml", "rb") as file:
     own = tomllib.load(file)["project"]["dependencies"]
-print("numpy<2", *own, *importlib.metadata.requires("mindspore"), sep="\n")
+print("numpy<2", "pytest", *own, *importlib.metadata.requires("mindspore"), sep="\n")
 PYTHON
 "$venv/bin/pip" install -q --no-compile --disable-pip-version-check -r "$venv/requirements.txt"
 wait "$older"

@@ -107,7 +107,7 @@ def _slot(plugin: Plugin, home: Path, installation: Installation, compiler: Comp
 
 @contextlib.contextmanager
 def _build_folder(slot: Slot) -> Iterator[Path]:
-    """Empty. One under MS_PLUGIN_BUILD_DIR is kept afterwards, and nothing else there is touched."""
+    """Empty. One under MS_PLUGIN_BUILD_DIR is kept, and nothing else there is touched."""
     if not (setting := os.environ.get("MS_PLUGIN_BUILD_DIR", "").strip()):
         with tempfile.TemporaryDirectory(prefix="opforge-plugin-") as temporary:
             yield Path(temporary).resolve()

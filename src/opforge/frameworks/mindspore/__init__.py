@@ -1,0 +1,1 @@
+"""MindSpore: the same kernel libraries, called through its AOT custom operators."""

@@ -1,0 +1,131 @@
+"""A project's operators as a MindSpore user calls them."""
+
+import inspect
+import itertools
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from mindspore.graph.jit_context import jit_context
+from mindspore.ops import PrimitiveWithInfer, assign
+
+from opforge.build.project import Project
+from opforge.contract import Contract
+from opforge.contract.signature import NO_DEFAULT, Parameter
+from opforge.errors import Error, suggestion
+from opforge.frameworks.mindspore.calls import eager_values, graph_values, make_call
+from opforge.frameworks.mindspore.eager import Eager
+from opforge.frameworks.mindspore.graph import Node
+from opforge.frameworks.mindspore.source import make_function
+from opforge.runtime import scope, selection
+from opforge.runtime.registry import Operator
+
+_serial = itertools.count()
+
+
+def present(project: Project, operators: Mapping[str, Operator]) -> ModuleType:
+    # The compiler keeps only a module's name, imports that, and looks in its dictionary.
+    module = ModuleType(f"_opforge_mindspore_{next(_serial)}", f"The operators in {project.root}.")
+    sys.modules[module.__name__] = module
+    broken: dict[str, Error] = {}
+
+    def missing(name: str) -> Any:
+        hint = suggestion(name, operators)
+        raise broken.get(
+            name, AttributeError(f"{project.package} has no operator {name!r}; {hint}")
+        )
+
+    vars(module).update(__getattr__=missing, __dir__=lambda: [*operators], __all__=[*operators])
+    for name, operator in operators.items():
+        try:
+            setattr(module, name, Binding(operator, module).function())
+        except Error as error:
+            broken[name] = error
+    return module
+
+
+class Binding(PrimitiveWithInfer):  # type: ignore[misc]
+    """Python calls it. MindSpore's compiler instead asks it for a function to put in its place.
+
+    Either way it gives a tuple: the outputs, then for each overwritten argument the contents
+    that are still to be assigned to it, or None.
+    """
+
+    def __init__(self, operator: Operator, ops: ModuleType) -> None:
+        super().__init__(f"opforge_{operator.package}_{operator.name}")
+        self.set_const_prim(True)
+        self.add_prim_attr("constexpr_prim", True)
+        self.add_prim_attr("forbid_reuse_result", True)  # The policy may have changed.
+        self._operator, self._ops = operator, ops
+        self._contract = operator.folder.contract
+        self._eager = Eager(operator, ops)
+
+    def function(self) -> Any:
+        contract = self._contract
+        positional = [_declaration(p) for p in contract.parameters if not p.keyword_only]
+        keywords = [_declaration(p) for p in contract.parameters if p.keyword_only]
+        function = make_function(
+            contract.name,
+            ", ".join([*positional, "*", *keywords] if keywords else positional),
+            _body(contract),
+            {"_opforge_call": self, "_opforge_assign": assign},
+        )
+        function.__doc__, function.__qualname__ = contract.function.__doc__, contract.name
+        function._opforge_binding = self
+        return function
+
+    def __call__(self, *args: Any) -> Any:
+        if not jit_context():
+            return self._eager(*args)
+        # jit(capture_mode="trace") records what runs, and needs an operator with a gradient.
+        return self._node(eager_values(self._contract, args))(*args)
+
+    def __infer__(self, *abstracts: Mapping[str, Any]) -> dict[str, Any]:
+        function = self._node(graph_values(self._contract, abstracts))
+        return {"dtype": None, "shape": None, "value": None, "fn": (function,)}
+
+    def which(self, function: Any, args: Any, kwargs: Any) -> selection.Choice:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = eager_values(self._contract, list(bound.arguments.values()))
+        call = make_call(values, self._contract.infer(values))
+        return selection.explain(self._operator, call, scope.current.get().policy)
+
+    def _node(self, values: list[Any]) -> Any:
+        return Node(self._operator, self._ops, values, _compiling_scope().policy).function()
+
+
+def _body(contract: Contract) -> list[str]:
+    """Writes are spelt out here, because the compiler orders side effects before it asks Binding."""
+    returned = [f"_opforge_out{index}" for index in range(len(contract.returned))]
+    overwritten = [contract.names[index] for index in contract.overwritten]
+    results = [*returned, *(f"_opforge_new_{name}" for name in overwritten)]
+    body = [f"{', '.join(results)}, = _opforge_call({', '.join(contract.names)})"]
+    for name, new in zip(overwritten, results[len(returned) :], strict=True):
+        body += [f"if {new} is not None:", f"    _opforge_assign({name}, {new})"]
+    return [*body, f"return {', '.join(returned) or None}"]
+
+
+def _declaration(parameter: Parameter) -> str:
+    """The compiler reads defaults from the source, so they are written out there."""
+    if parameter.default is NO_DEFAULT:
+        return parameter.name
+    default = parameter.plain(parameter.default)
+    if isinstance(default, float) and not math.isfinite(default):
+        return f"{parameter.name}=float('{default}')"
+    return f"{parameter.name}={tuple(default) if isinstance(default, list) else default!r}"
+
+
+def _compiling_scope() -> scope.Scope:
+    """MindSpore compiles branches on threads of its own, while the user's thread waits in it."""
+    if isinstance(threading.current_thread(), threading._DummyThread):
+        frames = sys._current_frames()
+        for thread, entered in list(getattr(scope, "by_thread", {}).items()):
+            stack = traceback.walk_stack(frames[thread]) if thread in frames else ()
+            if any(frame.f_globals.get("__name__") == "mindspore.graph.api" for frame, _ in stack):
+                return entered
+    return scope.current.get()

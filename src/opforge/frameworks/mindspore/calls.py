@@ -1,0 +1,125 @@
+"""Checks a call's arguments, eager or in a graph, and describes them to the runtime."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mindspore as ms
+
+from opforge import platforms
+from opforge.contract import Contract, DType, Tensor, dtypes
+from opforge.contract.signature import Kind, Parameter
+from opforge.errors import ArgumentError, Error
+from opforge.runtime.adapter import Call, Device, fresh
+
+MINDSPORE_DTYPES: dict[DType, Any] = {
+    dtype: getattr(ms, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(ms, name)
+} | {dtypes.bool_: ms.bool_}
+_OWN_DTYPES = {theirs: ours for ours, theirs in MINDSPORE_DTYPES.items()}
+_UNKNOWN_RANK = (-2,)
+
+
+class Variable(NamedTuple):
+    """A number that a graph is given only when it runs."""
+
+    kind: Kind
+
+    def __repr__(self) -> str:
+        return f"a variable {self.kind.name.lower()}"
+
+
+def own_dtype(dtype: Any) -> DType:
+    """One that opforge does not know keeps its name, for the contract to refuse."""
+    return _OWN_DTYPES.get(dtype) or DType(str(dtype).lower(), -1, 0)
+
+
+def host_device() -> Device:
+    if (target := ms.get_context("device_target")) != "CPU":
+        raise Error(
+            "under MindSpore, opforge's operators run on the CPU only",
+            found=f"the device {target}",
+            fix='mindspore.set_device("CPU")',
+        )
+    return Device("mindspore", "cpu", 0, platforms.get("cpu"), None)
+
+
+def make_call(values: Sequence[Any], outputs: tuple[Tensor, ...]) -> Call:
+    """MindSpore hands a custom operator contiguous tensors, and the bridge sees to alignment."""
+    views = [fresh(value) if isinstance(value, Tensor) else value for value in values]
+    return Call(views, outputs, host_device())
+
+
+def eager_values(contract: Contract, args: Sequence[Any]) -> list[Any]:
+    """Each tensor as its shape and dtype, and every other argument as a plain value."""
+    described = [
+        Tensor(arg.shape, own_dtype(arg.dtype)) if isinstance(arg, ms.Tensor) else arg
+        for arg in args
+    ]
+    return _checked(contract, described)
+
+
+def graph_values(contract: Contract, abstracts: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """The same, from what the compiler knows. A size that it does not know is -1."""
+    values = _checked(contract, [_from_abstract(abstract) for abstract in abstracts])
+    for index in contract.tensors:
+        if values[index] is not None and values[index].shape == _UNKNOWN_RANK:
+            problem = f"in a graph, {contract.names[index]} must have a fixed number of axes"
+            raise _refusal(contract, problem, values)
+    return values
+
+
+def _from_abstract(abstract: Mapping[str, Any]) -> Any:
+    dtype, value = abstract["dtype"], abstract["value"]
+    if hasattr(dtype, "element_type"):
+        return Tensor(tuple(abstract["shape"]), own_dtype(dtype.element_type()))
+    if isinstance(dtype, list | tuple) and (value is None or None in value):
+        return Variable(Kind.INTS)
+    if value is not None or dtype is None:
+        return value
+    if dtype == ms.bool_:
+        return Variable(Kind.BOOL)
+    return Variable(Kind.FLOAT if own_dtype(dtype).is_floating else Kind.INT)
+
+
+def _checked(contract: Contract, described: list[Any]) -> list[Any]:
+    values = []
+    for parameter, value in zip(contract.parameters, described, strict=True):
+        try:
+            values.append(_plain(parameter, value))
+        except TypeError:
+            if type(value) is Variable and parameter.kind is not Kind.TENSOR:
+                problem = f"in a graph, {parameter.name} must be a constant {parameter.type_name}"
+            else:
+                problem = f"{parameter.name} must be {parameter.type_name}, not {_type_name(value)}"
+            raise _refusal(contract, problem, described) from None
+        except OverflowError:
+            problem = f"{parameter.name} does not fit in 64 bits"
+            raise _refusal(contract, problem, described) from None
+    return values
+
+
+def _plain(parameter: Parameter, value: Any) -> Any:
+    if parameter.kind is Kind.TENSOR and type(value) is Tensor:
+        return value
+    if type(value) is not Variable:
+        return parameter.plain(value)
+    fits = value.kind is parameter.kind or (value.kind, parameter.kind) == (Kind.INT, Kind.FLOAT)
+    if not (fits and parameter.launch_only and value.kind is not Kind.INTS):
+        raise TypeError
+    return value
+
+
+def _type_name(value: Any) -> str:
+    kind = type(value)
+    foreign = kind.__name__ == "Tensor" and kind is not Tensor
+    return f"{kind.__module__}.Tensor" if foreign else kind.__name__
+
+
+def _refusal(contract: Contract, problem: str, values: Sequence[Any]) -> ArgumentError:
+    pairs = zip(contract.names, values, strict=True)
+    found = ", ".join(f"{name}={_show(value)}" for name, value in pairs)
+    return ArgumentError(f"{contract.name}: {problem}", found=found)
+
+
+def _show(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 and "\n" not in text else f"a {_type_name(value)}"

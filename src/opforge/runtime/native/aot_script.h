@@ -1,0 +1,122 @@
+// The script: a tensor of bytes that tells the bridge what to call, and with what.
+// frameworks/mindspore/script.py writes it.
+#pragma once
+
+#include <opforge/abi.h>
+
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace aot {
+
+constexpr int64_t script_format = 1;
+
+// The tensors of one call, as the framework hands them over. All are contiguous.
+struct Buffers {
+  int count;
+  void** data;
+  const int* ranks;
+  int64_t* const* shapes;
+
+  int64_t elements(int slot) const {
+    int64_t product = 1;
+    for (int axis = 0; axis < ranks[slot]; ++axis) product *= shapes[slot][axis];
+    return product;
+  }
+};
+
+// One of the kernel's values. Each slot is an index into the buffers, or -1.
+struct Entry {
+  int64_t kind;
+  int64_t slot;     // A tensor's memory, or that of a launch-only value.
+  int64_t origin;   // What an overwritten tensor starts as a copy of.
+  int64_t bounded;  // The output whose length this tensor reports.
+  bool written;
+  OpforgeDType dtype;
+  std::vector<int64_t> words;  // Any other value, padded with zeros.
+  int64_t bytes;
+};
+
+struct Library {
+  std::string id, path;
+};
+
+class Script {
+ public:
+  std::string name;
+  int threads;
+  std::vector<Library> libraries;  // In the policy's order.
+  std::vector<Entry> entries;
+
+  Script(std::string_view text, int slots) : rest_(text), slots_(slots) {
+    check(number() == script_format);
+    threads = number();
+    name = bytes();
+    for (int64_t left = number(); left > 0; --left) {
+      libraries.push_back({std::string(bytes()), std::string(bytes())});
+    }
+    for (int64_t left = number(); left > 0; --left) entries.push_back(entry());
+    check(threads > 0 && entries.size() <= OPFORGE_MAX_ARGUMENTS);
+  }
+
+ private:
+  static void check(bool holds) {
+    if (!holds)
+      throw std::runtime_error("this graph was made by another opforge; compile it again");
+  }
+
+  std::string_view take(uint64_t count) {
+    check(count <= rest_.size());
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return taken;
+  }
+
+  int64_t number() {
+    int64_t value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+
+  int64_t slot() {
+    const int64_t value = number();
+    check(value >= -1 && value < slots_);
+    return value;
+  }
+
+  std::string_view bytes() { return take(number()); }
+
+  Entry entry() {
+    Entry read{number(), slot(), slot(), slot(), number() != 0, {}, {}, 0};
+    read.dtype = {uint8_t(number()), uint8_t(number()), 1};
+    check(read.kind != OPFORGE_TENSOR || read.slot >= 0);
+    const std::string_view payload = bytes();
+    read.bytes = payload.size();
+    read.words.resize(payload.size() / sizeof(int64_t) + 1);
+    std::memcpy(read.words.data(), payload.data(), payload.size());
+    return read;
+  }
+
+  std::string_view rest_;
+  int slots_;
+};
+
+// A value that is no tensor, from its bytes. A string's are followed by a NUL.
+inline OpforgeValue scalar_value(int64_t kind, const void* data, int64_t bytes) {
+  OpforgeValue value{static_cast<int32_t>(kind), 0, 0, {}};
+  if (kind == OPFORGE_STRING) {
+    value.as.text = static_cast<const char*>(data);
+    value.length = bytes;
+  } else if (kind == OPFORGE_INTS) {
+    value.as.integers = static_cast<const int64_t*>(data);
+    value.length = bytes / sizeof(int64_t);
+  } else if (kind != OPFORGE_NONE) {
+    std::memcpy(&value.as, data, sizeof(int64_t));
+  }
+  return value;
+}
+
+}  // namespace aot
