@@ -1,0 +1,280 @@
+"""Kernels are built as for an NPU, by a stand-in bisheng, and then run on the CPU's tensors."""
+
+import ctypes
+import dataclasses
+import gc
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import opforge
+from opforge import platforms
+from opforge.build.builder import Builder
+from opforge.build.project import open_project
+from opforge.cli.scaffold import create_project
+from opforge.frameworks.torch import host
+from opforge.frameworks.torch.calls import describe_call
+from opforge.frameworks.torch.runners import as_callable, make_runner
+from opforge.runtime.implementations import Native
+from support import REPOSITORY, cli, python, run, write
+from support.docs import blocks
+from support.sdks import Machine
+
+CANN = Path(__file__).parent / "cann"
+MIX = {
+    "op.py": """
+        from opforge import LaunchOnly, Tensor, float32, operator
+
+        @operator(dtypes=[float32])
+        def mix(x: Tensor, y: Tensor | None, z: Tensor | None, scale: float | None,
+                axes: list[int], mode: str, step: LaunchOnly[int]) -> Tensor:
+            return x.like()
+        """,
+    "ascend.asc": """
+        #include <aclnnop/aclnn_mix.h>
+        #include <opforge/aclnn.h>
+
+        #include "op.h"
+
+        namespace aclnn = opforge::aclnn;
+
+        struct Mix : aclnn::Kernel<Mix> {
+          static auto call(const Args& args) {
+            return OPFORGE_ACLNN(aclnnMix, nullptr, args.z, aclnn::list(args.x, args.y), args.scale,
+                                 std::array<int64_t, 2>{7, 8}, args.axes, std::vector{0.5, 2.0},
+                                 std::array{true, false}, args.mode, args.x.dtype(), args.step,
+                                 aclnn::Formatted{args.out, ACL_FORMAT_NHWC});
+          }
+          Status plan(const Args& args, Plan& plan) {
+            return args.mode == "no" ? plan.decline("not that mode") : Kernel::plan(args, plan);
+          }
+        };
+        OPFORGE_KERNEL(Mix)
+        """,
+}
+
+
+def build_opapi(path, *flags):
+    options = ("-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libopapi.so", f"-I{CANN}/include")
+    path.parent.mkdir(exist_ok=True)
+    run("g++", *options, *flags, CANN / "opapi.cc", "-o", path)
+
+
+@dataclasses.dataclass
+class Built:
+    project: Path
+    libraries: dict
+    cann: ctypes.CDLL
+
+    def plan(self, name, *args):
+        """What runs calls like this one, or the reason for declining."""
+        folder = open_project(self.project).operator(name)
+        kernel = Native(folder, "vendor.ascend", platforms.get("cpu"), self.libraries[name])
+        call, place = describe_call(folder.contract, args)
+        prepared = kernel.prepare(call)
+        if isinstance(prepared, str):
+            return prepared
+        return as_callable(make_runner(folder.contract, kernel.id, prepared, call, place))
+
+    def live(self):
+        gc.collect()
+        return self.cann.stand_in_live_executors(), self.cann.stand_in_live_objects()
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A new project: its skeleton as `tiled`, the manual's wrapper as scale_add, and mix."""
+    root = tmp_path_factory.mktemp("ascend")
+    package = root / "myops/src" / create_project(root / "myops", ["ascend"])
+    shutil.copytree(package / "scale_add", package / "tiled")
+    contract = package / "tiled/op.py"
+    contract.write_text(contract.read_text().replace("scale_add", "tiled"))
+    write(package / "scale_add", {"ascend.asc": blocks("docs/ascend.md", "cpp")[0]})
+    write(package / "mix", MIX)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("OPFORGE_CACHE_DIR", str(root / "cache"))
+        machine = Machine(root / "machine", monkeypatch)
+        home = machine.sdk("ascend")
+        shutil.copytree(CANN / "include", home / "include", dirs_exist_ok=True)
+        build_opapi(home / "lib64/libopapi.so")
+        outcomes = Builder().build_project(open_project(root / "myops"), ["ascend"])
+    assert [outcome.reason for outcome in outcomes] == [None] * 3
+    host.attach()
+    cann = ctypes.CDLL(home / "lib64/libopapi.so")
+    cann.stand_in_report.restype = ctypes.c_char_p
+    libraries = {outcome.name: outcome.path for outcome in outcomes}
+    return Built(root / "myops", libraries, cann)
+
+
+@pytest.fixture(params=[True, False], ids=["repeatable", "single use"])
+def repeatable(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setenv("STAND_IN_CANNOT_REPEAT", "1")
+    return request.param
+
+
+def counting(*shape, start=0):
+    return torch.arange(start, start + torch.Size(shape).numel(), dtype=torch.float32).view(shape)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.mT,
+        lambda x: x[1:, 1::2, 2:],
+        lambda x: x[:1].expand(3, -1, -1),
+        lambda x: x[1, 2, 3],
+        lambda x: x[:0],
+    ],
+)
+def test_each_launch_reads_its_own_tensors_through_their_strides(built, repeatable, view):
+    pairs = [[view(counting(2, 4, 5, start=100 * i + j)) for j in (0, 7)] for i in range(3)]
+    made = built.cann.stand_in_executors_made()
+    add = built.plan("scale_add", *pairs[0], 0.5)
+    assert built.cann.stand_in_executors_made() - made == 1
+    results = [add(x, y, 0.5) for x, y in pairs]
+    assert all(torch.equal(z, 0.5 * x + y) for z, (x, y) in zip(results, pairs, strict=True))
+    assert built.cann.stand_in_executors_made() - made == (1 if repeatable else 4)
+    assert built.live() == ((1, 4) if repeatable else (0, 0))
+    del add
+    assert built.live() == (0, 0)
+
+
+def test_every_kind_of_parameter_arrives(built, repeatable):
+    x, y, z = (counting(1, 2, 3, start=start) for start in (0, 10, 100))
+    for args, total, report in [
+        ((x, y, z, 1.5, [3, -1], "näh", 0), x + y + z, "[1.5] [7] [8] [3,-1]"),
+        ((x, None, None, None, [], "näh", 0), x, "none [7] [8] []"),
+    ]:
+        mix = built.plan("mix", *args)
+        assert torch.equal(mix(*args), total)
+        rest = " [0.5,2] [1,0] dtype=0 number=0 formats=47,1 näh"
+        assert built.cann.stand_in_report().decode() == report + rest
+    del mix
+    assert built.live() == (0, 0)
+    assert built.plan("mix", x, y, z, 1.5, [], "no", 0) == "not that mode"
+
+
+def test_a_launch_only_value_is_not_frozen_into_the_executor(built):
+    args = (counting(3), None, None, None, [], "")
+    mix = built.plan("mix", *args, 5)
+    for step in (5, 0, 6):
+        mix(*args, step)
+        assert f"number={step}" in built.cann.stand_in_report().decode()
+
+
+def test_threads_that_share_an_executor_keep_their_own_addresses(built):
+    add = built.plan("scale_add", counting(64), counting(64), 1.0)
+
+    def work(number):
+        x = counting(64, start=number)
+        return all(torch.equal(add(x, x, 1.0), 2 * x) for _ in range(200))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+def test_what_cann_does_not_support_is_declined_in_its_words(built):
+    x = counting(3).bfloat16()
+    reason = "aclnnAdd refuses these arguments: EZ1001: no support for dtype 27"
+    assert built.plan("scale_add", x, x, 1.0) == reason
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("GetWorkspaceSize", "plan of vendor.ascend: aclnnAddGetWorkspaceSize returned 561000: "),
+        ("Run", "launch of vendor.ascend: aclnnAdd returned 561000: "),
+        ("aclCreateScalar", "CANN cannot convert an argument: "),
+    ],
+)
+def test_a_failure_raises_with_canns_message_and_frees_everything(
+    built, repeatable, monkeypatch, function, message
+):
+    monkeypatch.setenv("STAND_IN_FAILS", function)
+    x = counting(3)
+    with pytest.raises(opforge.Error, match=f"{message}EZ9999: 100% broken {function}$"):
+        built.plan("scale_add", x, x, 1.0)(x, x, 1.0)
+    assert built.live() == (0, 0)
+
+
+def test_a_launch_never_runs_on_stale_addresses_or_too_little_workspace(
+    built, repeatable, monkeypatch
+):
+    x = counting(3)
+    add = built.plan("scale_add", x, x, 1.0)
+    monkeypatch.setenv("STAND_IN_FAILS", "aclSetTensorAddr" if repeatable else "Growth")
+    message = "aclSetTensorAddr returned" if repeatable else "wants 13 bytes of workspace, but 12"
+    with pytest.raises(opforge.Error, match=message):
+        add(x, x, 1.0)
+    built.cann.aclGetRecentErrMsg()
+
+
+EVICTION = """
+    import ctypes, sys, torch, opforge
+    from opforge.runtime import libraries
+    cann = ctypes.CDLL(sys.argv[1])
+    libraries.find_library = lambda *_: sys.argv[3]
+    ops = opforge.load(sys.argv[2])
+    for size in range(1, 9):
+        x = torch.arange(float(size))
+        for _ in range(2):
+            assert torch.equal(ops.scale_add(x, x, 2.0), 3 * x)
+    print(cann.stand_in_executors_made(), cann.stand_in_live_executors())
+    """
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "made_and_live"), [((), "8 2"), (("-DOLD_RELEASE",), "24 8")])
+def test_the_plan_cache_frees_what_it_evicts(built, tmp_path, flags, made_and_live):
+    library = built.cann._name
+    if flags:
+        build_opapi(library := tmp_path / "old/libopapi.so", *flags)
+    arguments = (library, built.project, built.libraries["scale_add"])
+    done = python(EVICTION, *arguments, env={"OPFORGE_PLAN_CACHE_SIZE": 2})
+    assert done.stdout.strip() == made_and_live
+
+
+@pytest.mark.slow
+def test_a_hosts_byte_offset_becomes_the_views_offset(built, tmp_path):
+    """PyTorch's offsets arrive folded into the address, so this host is written by hand."""
+    includes = (f"-I{REPOSITORY}/src/opforge/include", f"-I{CANN}/include")
+    sources = (CANN.parent / "offset_host.cc", CANN / "opapi.cc")
+    run(
+        "g++",
+        "-std=c++17",
+        "-fsanitize=address,undefined",
+        *includes,
+        *sources,
+        "-o",
+        tmp_path / "a",
+    )
+    assert run(tmp_path / "a").stdout.split() == ["2", "4", "3", "5"]
+
+
+@pytest.mark.parametrize("count", [0, 1, 4096, 4097, 41 * 4096 + 3])
+def test_the_skeletons_tiles_cover_every_element(built, count):
+    x, y = counting(count), counting(count, start=5)
+    assert torch.equal(built.plan("tiled", x, y, 2.0)(x, y, 2.0), 2 * x + y)
+    assert built.plan("tiled", x.half(), y.half(), 2.0) == "has no float16 variant"
+
+
+def test_new_adds_a_skeleton_that_says_it_was_never_compiled(tmp_path):
+    done = cli("new", tmp_path / "mine", "--platform", " Ascend", "--platform", "cuda", "--json")
+    skeleton = Path(json.loads(done.stdout)["path"], "src/mine/scale_add/ascend.asc")
+    assert "NEVER BEEN COMPILED by a real toolchain" in skeleton.read_text().splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("acsend", "did you mean 'ascend'"), ("kunlunxin", "no kernel skeleton")]
+)
+def test_new_refuses_a_platform_that_it_has_nothing_for(tmp_path, name, message):
+    with pytest.raises(opforge.Error, match=message):
+        create_project(tmp_path / "mine", [name])
+    assert not (tmp_path / "mine").exists()
