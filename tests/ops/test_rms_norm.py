@@ -3,6 +3,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from opforge import ops
+from support.docs import blocks
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -29,3 +30,7 @@ def test_a_nan_spoils_its_own_row_only(device, dtype):
     x[1, 5] = torch.nan
 
     assert ops.rms_norm(x, x[0]).isnan().sum(1).tolist() == [0, 37, 0]
+
+
+def test_the_manuals_example():
+    exec(blocks("docs/operators/rms_norm.md", "python")[0], {})

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from opforge import ops
+from support.docs import blocks
 
 
 def test_each_call_sees_the_matrix_as_it_is_now(device):
@@ -40,3 +41,7 @@ def test_it_never_waits_for_the_device():
     ops.rope_matrix(x, matrix, matrix, matrix)
 
     assert not torch.cuda.current_stream().query()
+
+
+def test_the_manuals_example():
+    exec(blocks("docs/operators/rope_matrix.md", "python")[0], {})
