@@ -4,6 +4,9 @@
 #include <math.h>
 #include <opforge/simd.h>
 
+// GCC 12 for aarch64 can crash on vectorising a loop of fmaxf.
+inline float larger(float a, float b) { return b > a ? b : a; }
+
 // The sum of exp(logit - largest).
 template <typename Vec, typename T>
 OPFORGE_INLINE inline float exponential_sum(const T* logits, int64_t count, float largest) {
@@ -22,6 +25,6 @@ OPFORGE_INLINE inline float largest_of(const T* logits, int64_t count) {
   for (; index + Vec::lanes <= count; index += Vec::lanes)
     most = most.max(Vec::load(logits + index));
   float largest = most.largest();
-  for (; index < count; ++index) largest = fmaxf(largest, logits[index]);
+  for (; index < count; ++index) largest = larger(largest, logits[index]);
   return largest;
 }

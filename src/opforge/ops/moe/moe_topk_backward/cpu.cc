@@ -23,7 +23,7 @@ struct MoeTopkBackward {
         T* grad = all_grad + token * experts;
 
         float largest = normalize ? -INFINITY : largest_of<Vec>(logits, experts);
-        for (int64_t j = 0; j < k; ++j) largest = fmaxf(largest, logits[ids[j]]);
+        for (int64_t j = 0; j < k; ++j) largest = larger(largest, logits[ids[j]]);
         float sum = 0.0f, mean = 0.0f;
         for (int64_t j = 0; j < k; ++j) {
           const float share = expf(logits[ids[j]] - largest);
@@ -41,14 +41,10 @@ struct MoeTopkBackward {
           });
         }
         for (int64_t j = 0; j < k; ++j) {
-          // An id may repeat. GCC crashes on aarch64 if this sum is written with a branch.
-          float own = 0.0f, repeats = 0.0f;
+          float own = normalize ? 0.0f : -mean;
           for (int64_t i = 0; i < k; ++i) {
-            const float same = ids[i] == ids[j];
-            own += same * dy[i];
-            repeats += same;
+            if (ids[i] == ids[j]) own += normalize ? dy[i] - mean : float(dy[i]);
           }
-          own -= normalize ? repeats * mean : mean;
           grad[ids[j]] = expf(logits[ids[j]] - largest) / sum * own;
         }
       }
