@@ -217,6 +217,19 @@ def test_an_installed_framework_is_searched_but_not_imported(tmp_path):
     assert "through mindspore" in report["notes"][0]
 
 
+def test_a_frameworks_copy_of_a_system_library_counts_only_with_the_framework(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "torch_npu").mkdir()
+    (tmp_path / "torch_npu/__init__.py").touch()
+    shared_library(tmp_path / "torch_npu/libresolv.so.2", "")
+    own = shared_library(tmp_path / "torch_npu/libown.so", "", "-Wl,-soname,libown.so")
+    monkeypatch.syspath_prepend(tmp_path)
+    for extra, from_framework in (((), False), ((own,), True)):
+        library = shared_library(tmp_path / "a.so", "", "-Wl,--no-as-needed", "-lresolv", *extra)
+        assert ("torch_npu" in check(library).libraries["libresolv.so.2"]) == from_framework
+
+
 def test_the_binary_is_never_loaded(tmp_path):
     code = f'__attribute__((constructor)) void start(void) {{ creat("{tmp_path}/ran", 0600); }}'
     library = shared_library(tmp_path / "plugin.so", f"#include <fcntl.h>\n{code}")

@@ -280,6 +280,11 @@ def test_an_installed_package_lines_up_with_a_wheel(tmp_path, folder):
     assert (change.subject.name, change.subject.file) == ("g", "lib/include/b.h")
 
 
+def test_many_headers_give_the_same_answer_on_several_cores(tmp_path):
+    old, new = ({f"{n}.h": f"{kind} f{n}();" for n in range(200)} for kind in ("int", "long"))
+    assert summary(tmp_path, old, new) == {f"changed f{n} source" for n in range(200)}
+
+
 def test_the_command_puts_breaking_changes_first_and_fails_for_them(tmp_path):
     old, new = releases(
         tmp_path, 'int a(S);\nint z(const char *s = "\x1b[2J");', "int b();\nint a(S);"

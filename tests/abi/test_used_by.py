@@ -185,6 +185,15 @@ def test_the_users_own_headers_supply_includes_and_namespaces(tmp_path):
     assert (use.line, use.change.after.file) == (2, "include/fw/extra.h")
 
 
+def test_an_unusual_name_is_found_in_a_namespace_that_a_macro_opens(tmp_path):
+    old, new = releases(tmp_path, "namespace fw { int ViewShape(); int abs(); }", "")
+    write(
+        tmp_path,
+        {"a.cc": "BEGIN_FW\nint a = ViewShape();\nint b = abs();\nint c = my::ViewShape();"},
+    )
+    assert [use.line for use in uses(old, new, tmp_path / "a.cc")] == [2]
+
+
 def test_the_exit_status_depends_on_the_uses_alone(tmp_path):
     old, new = releases(tmp_path, OLD, NEW)
     write(tmp_path, {"safe.cc": "int a = fw::pad(1);"})

@@ -15,6 +15,7 @@ from opforge.diagnose.abi.loader import (
     Process,
     host_at,
     installed_frameworks,
+    is_system_library,
     python_program,
 )
 from opforge.diagnose.abi.symbols import Neighbours, string_abi, without_string_abi
@@ -61,9 +62,11 @@ def check(path: Path, against: Sequence[Path] = ()) -> Verdict:
     hosts = [host_at(folder) for folder in against if folder.is_dir()]
     preloaded = [Elf(file) for file in against if not file.is_dir()]
     hosts += [Host(str(file.path), {file.path.name: [file.path]}) for file in preloaded]
+    in_use = hosts
     if not against and not is_program:
         hosts = installed_frameworks()
-    process = Process(elf if is_program else python, hosts)
+        in_use = _frameworks_needed(elf, python, hosts)
+    process = Process(elf if is_program else python, in_use)
     shared = list(process.global_scope)
     for file in preloaded:
         shared += process.open(file) if file.processor == elf.processor else []
@@ -96,6 +99,16 @@ def check(path: Path, against: Sequence[Path] = ()) -> Verdict:
         for name, found in lib.needs.items()
     }
     return Verdict(problems, libraries, archs, notes)
+
+
+def _frameworks_needed(elf: Elf, python: Elf, frameworks: list[Host]) -> list[Host]:
+    """A framework's own copy of libgomp, say, matters only to a binary that needs the framework."""
+    needs = {name for library in Process(python, frameworks).open(elf) for name in library.needs}
+    return [
+        framework
+        for framework in frameworks
+        if not all(map(is_system_library, needs & framework.libraries.keys()))
+    ]
 
 
 def _missing_libraries(scope: list[Library], hosts: Sequence[Host]) -> Iterator[Problem]:

@@ -22,6 +22,8 @@ MAX_HEADERS = 4096
 MAX_TABLE_ENTRIES = 4_000_000
 """Of symbols, relocations or hash buckets."""
 
+_MAX_SEARCH_TEXT = 1 << 16
+"""Bounds the search for libraries: some hundreds of names, in some hundreds of folders."""
 _MAX_LINKS = 0x8000
 _HIDDEN_VERSION = 0x8000
 _LOCAL, _WEAK = 0, 2
@@ -274,7 +276,10 @@ class Elf:
 
     def _texts(self, wanted: _Tag) -> tuple[str, ...]:
         with self.reading("dynamic section"):
-            return tuple(self._string(value) for tag, value in self._dynamic if tag == wanted)
+            texts = tuple(self._string(value) for tag, value in self._dynamic if tag == wanted)
+            if sum(len(text) + 64 * text.count(":") + 64 for text in texts) > _MAX_SEARCH_TEXT:
+                raise ValueError
+            return texts
 
     @functools.cached_property
     def _strings(self) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Finds a binary's libraries in the order that glibc's loader does, without loading any."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -16,8 +17,7 @@ from opforge.errors import Error
 
 FRAMEWORKS = ("torch", "torch_npu", "mindspore")
 LOADER_CACHE = Path("/etc/ld.so.cache")
-MAX_FOLDERS = 256
-"""Of one search path."""
+
 
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
 _LIBRARY_NAME = re.compile(r".*\.so(\.\d+)*")
@@ -31,6 +31,18 @@ class Host:
     name: str
     libraries: dict[str, list[Path]]
     """By file name."""
+
+    @functools.cached_property
+    def run_paths(self) -> dict[str, list[str]]:
+        """Where its libraries look for each one that they need, which may be in another wheel."""
+        found: dict[str, list[str]] = {}
+        for paths in self.libraries.values():
+            with contextlib.suppress(Error):
+                library = Library(Elf(paths[0]), None)
+                folders = _folders(library.elf.rpath or library.elf.runpath, library)
+                for name in library.elf.needed:
+                    found.setdefault(name, []).extend(folders)
+        return found
 
 
 @dataclass(eq=False)
@@ -121,7 +133,7 @@ class Process:
             yield from ((os.path.join(folder, name), "") for folder in _default_folders())
         for host in self._hosts:
             yield from (
-                (os.path.join(folder, name), host.name) for folder in _run_paths(host, name)
+                (os.path.join(folder, name), host.name) for folder in host.run_paths.get(name, ())
             )
 
 
@@ -151,19 +163,13 @@ def installed_frameworks() -> list[Host]:
     ]
 
 
-def _run_paths(host: Host, name: str) -> Iterator[str]:
-    """Where a host's libraries look for this one, if they need it too: in another wheel, say."""
-    for paths in host.libraries.values():
-        try:
-            library = Library(Elf(paths[0]), None)
-            if name in library.elf.needed:
-                yield from _folders(library.elf.rpath or library.elf.runpath, library)
-        except Error:
-            continue
+def is_system_library(name: str) -> bool:
+    paths = [*_cached_libraries().get(name, ()), *(f"{f}/{name}" for f in _default_folders())]
+    return any(map(os.path.isfile, paths))
 
 
 def _folders(search_path: str | None, owner: Library) -> list[str]:
-    folders = search_path.split(":")[:MAX_FOLDERS] if search_path else []
+    folders = search_path.split(":") if search_path else []
     return [_expand(folder, owner) or "." for folder in folders]
 
 

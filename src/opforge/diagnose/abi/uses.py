@@ -24,6 +24,9 @@ SOURCE_SUFFIXES = (
 )
 
 
+_UNUSUAL_LENGTH = 8
+
+
 def read_sources(paths: Sequence[Path], releases: Sequence[Path]) -> list[UserFile]:
     """A folder's C++ files, less the releases and the virtual environments that lie within it."""
     skipped = [os.path.realpath(path) + os.sep for path in releases]
@@ -272,6 +275,8 @@ class _Search:
                 return False
         if self._names(found.name, mention):
             return True
+        if self._is_sole_meaning(found, mention):
+            return True
         if mention.path:
             return _last(found.scope) in self._lineage(mention.path[-1]) - {mention.path[-1]}
         # A call also looks in the namespaces of its arguments' types.
@@ -280,6 +285,17 @@ class _Search:
             other.scope == found.scope
             for word in types & self.file.vocabulary
             for other in self.before.by_short_name.get(word, ())
+        )
+
+    def _is_sole_meaning(self, found: Declaration, mention: Mention) -> bool:
+        """Whether nothing else bears so unusual a name: a macro may have opened its namespace."""
+        spelt = "::".join([*mention.path, mention.name])
+        others = (*self.own[mention.name], *self.before.by_short_name.get(mention.name, ()))
+        return (
+            len(mention.name) >= _UNUSUAL_LENGTH
+            and not mention.name.islower()
+            and found.name.endswith(f"::{spelt}")
+            and all(other.name == found.name for other in others)
         )
 
     def _names(self, name: str, mention: Mention) -> bool:
