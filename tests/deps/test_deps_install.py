@@ -78,6 +78,16 @@ def test_the_new_repositorys_subfolder_is_found(site):
     assert get(site).origin == "source"
 
 
+@pytest.mark.parametrize(("folder", "ending"), [(".", "test -f ext/note"), ("projects/rccl", "")])
+def test_submodules_under_the_built_folder_are_fetched(site, folder, ending):
+    write(site.repository, {"note": ""})
+    site.commit("inner")
+    site.git("clone", "-q", ".", site.root / "inner")
+    site.git("submodule", "add", "-q", site.root / "inner", "ext")
+    site.commit(folder=folder, ending=ending)
+    assert get(site).origin == "source"
+
+
 def test_a_build_is_reused_until_its_commit_options_or_files_change(site, monkeypatch):
     first = site.commit()
     assert [get(site).origin, get(site).origin] == ["source", "cached"]
@@ -273,6 +283,7 @@ def test_nccl_is_built_with_its_own_make_targets(site):
     assert (site.prefix / "lib/libnccl.so").read_text() == f"{site.root} sm_90\n"
 
 
+@pytest.mark.slow
 def test_the_manuals_own_recipe_builds(site):
     write(
         site.repository / "native",

@@ -11,6 +11,7 @@ from support import TOOLS, cli, python, write
 from support.recipes import call_version, version_project
 
 
+@pytest.mark.slow
 def test_an_operator_runs_the_copy_that_was_chosen(site):
     project = version_project(site.root / "project", "rccl", "rccl/rccl.h")
     site.system_copy(version=1)
@@ -58,6 +59,14 @@ def test_a_ready_built_kernel_gets_its_soname_without_headers_or_a_compiler(site
         absent, found = python(code, json.dumps(tables), env=env | {"PATH": ""}).stdout.splitlines()
         assert absent.startswith("there is no librccl.so.9")
         assert found == f"{site.rocm}/lib/librccl.so.1"
+
+
+def test_a_ready_built_kernel_gets_the_source_build_that_was_chosen(site):
+    site.system_copy(version=1)
+    site.commit("mine", version=2)
+    site.install("--custom-branch", "mine")
+    done = python("from opforge import deps; print(deps.preload('rccl', {}, ['librccl.so.1']))")
+    assert done.stdout == f"{site.prefix}/lib/librccl.so.1\n"
 
 
 def test_the_variable_wins_and_may_name_a_prefix_or_its_lib_folder(site, monkeypatch):

@@ -67,7 +67,7 @@ def install(recipe: Recipe, prefix: Path | None, from_source: bool, say: Say) ->
 def _system_copy(recipe: Recipe) -> Dependency | None:
     """Our own builds do not count, wherever they lie: their options may be out of date."""
     named = named_folder(recipe)
-    for found in filter(None, (named and copy_in(recipe, named), *system_copies(recipe))):
+    for found in filter(None, (copy_in(recipe, named) if named else None, *system_copies(recipe))):
         record = read_record(found.prefix, recipe.name)
         if not (record and str(found.library.relative_to(found.prefix)) in record.files):
             return found
@@ -80,7 +80,7 @@ def _reuse_or_build(recipe: Recipe, prefix: Path | None, say: Say) -> Installed:
         raise Error(f"building {recipe.name} needs git, which is not on PATH", fix="install git")
     if unset := source.unset_variables(recipe, variables):
         raise Error(f"building {recipe.name} needs {', '.join(unset)} to be set")
-    prefix = absolute(prefix or [*expand(recipe.prefix, variables), state / "prefix"][0])
+    prefix = absolute(prefix or [*expand(recipe.prefix, variables), f"{state}/prefix"][0])
     settings = {name: variables[name] for name in recipe.env if name in variables}
     options = _options(recipe, variables, settings)
     steps = Steps(recipe.name, state / "build.log", settings, say)

@@ -33,13 +33,13 @@ def preload(name: str, project_recipes: Mapping[str, Any], needed: Collection[st
     recipe = find_recipe(name, project_recipes)
     stems = {file.partition(".so")[0] for file in recipe.library}
     sonames = tuple(soname for soname in needed if soname.partition(".so")[0] in stems)
-    recipe = replace(recipe, library=sonames or recipe.library, header="")
-    if found := chosen_copy(recipe) or next(system_copies(recipe), None):
+    wanted = replace(recipe, library=sonames or recipe.library, header="")
+    if found := chosen_copy(recipe, wanted) or next(system_copies(wanted), None):
         return _load(found)
-    for soname in recipe.library:
+    for soname in wanted.library:
         if path := _open(soname, os.RTLD_NOW):
             return path
-    raise absence(recipe)
+    raise absence(wanted)
 
 
 def _load(dependency: Dependency) -> Path:
@@ -70,7 +70,7 @@ def _soname(library: Path) -> str:
             for segment in ELFFile(file).iter_segments("PT_DYNAMIC"):
                 assert isinstance(segment, DynamicSegment)
                 for tag in segment.iter_tags("DT_SONAME"):
-                    return str(tag.soname)
+                    return str(tag.soname)  # type: ignore[attr-defined]
     except (OSError, ELFError) as error:
         raise Unavailable(f"cannot load {library}: {error}") from None
     return library.name

@@ -24,22 +24,25 @@ class Dependency:
 def locate(name: str, project_recipes: Mapping[str, Any]) -> Dependency:
     """The chosen copy, or Unavailable with the reason."""
     recipe = find_recipe(name, project_recipes)
-    if found := chosen_copy(recipe) or next(system_copies(recipe), None):
+    if found := chosen_copy(recipe, recipe) or next(system_copies(recipe), None):
         return found
     raise absence(recipe)
 
 
-def chosen_copy(recipe: Recipe) -> Dependency | None:
-    """The one that the recipe's variable names, else the source build installed last."""
+def chosen_copy(recipe: Recipe, wanted: Recipe) -> Dependency | None:
+    """The one that the recipe's variable names, else the source build installed last.
+
+    `wanted` is the recipe, or a variant that names the files which the copy must have.
+    """
     if folder := named_folder(recipe):
         chosen_by, fix = recipe.variable, "correct or unset it"
     elif folder := chosen_folder(recipe):
         chosen_by, fix = "opforge deps install", f"run opforge deps install {recipe.name} again"
     else:
         return None
-    if found := copy_in(recipe, folder):
+    if found := copy_in(wanted, folder):
         return replace(found, chosen_by=chosen_by)
-    raise Unavailable(f"{chosen_by} chose {folder}, which has no {wanted_files(recipe)}; {fix}")
+    raise Unavailable(f"{chosen_by} chose {folder}, which has no {wanted_files(wanted)}; {fix}")
 
 
 def named_folder(recipe: Recipe) -> Path | None:

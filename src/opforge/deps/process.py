@@ -14,6 +14,8 @@ from opforge.diagnose.summary import summarize_failure
 from opforge.errors import BuildError
 
 _PROGRESS_S = 5
+_NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
+"""A step cannot read the terminal, so it would wait for ever."""
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
 """Set inside git's hooks, where they would turn our commands on the user's own repository."""
 
@@ -27,7 +29,7 @@ class Steps:
         self, name: str, log: Path, variables: Mapping[str, str], say: Callable[[str], None]
     ) -> None:
         self._name, self._log, self._say = name, log, say
-        self._env = {**os.environ, **variables, "GIT_TERMINAL_PROMPT": "0"}
+        self._env = {**_NO_PROMPTS, **os.environ, **variables}
         for variable in _REPOSITORY_VARIABLES:
             self._env.pop(variable, None)
         self._step_start = 0
@@ -57,9 +59,9 @@ class Steps:
         if status < 0:
             ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         output = self._output()
-        cause = summarize_failure(output).splitlines()
-        last = [line[:300] for line in output.strip().splitlines()[-3:] if line not in cause]
-        raise self.failure("\n".join([f"{shown} {ending}", *cause, *last]), fix)
+        first = summarize_failure(output).splitlines()
+        last = [line[:300] for line in output.strip().splitlines()[-3:] if line not in first]
+        raise self.failure("\n".join([f"{shown} {ending}", *first, *last]), fix)
 
     def failure(self, cause: str, fix: str = "") -> BuildError:
         return BuildError(
