@@ -74,6 +74,7 @@ def test_every_combination_in_triton(dtype):
     check_every_combination("portable", dtype, "cuda")
 
 
+@pytest.mark.slow
 def test_every_combination_in_tritons_interpreter():
     code = """
         import runpy, sys, torch

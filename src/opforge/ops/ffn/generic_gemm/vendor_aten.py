@@ -56,6 +56,6 @@ def launch(
     if activation == "relu":
         total.relu_()
     elif activation == "gelu":
-        torch._C._nn.gelu_(total, approximate="tanh")
+        torch.ops.aten.gelu_.default(total, approximate="tanh")
     if total is not target:
         target.copy_(total)
