@@ -44,6 +44,9 @@ LOGS: dict[str, Callable[[int], str]] = {
     ),
     "a new error on every line": lambda n: f"csrc/k.cu:7:9: error: '{word(n)}' was not declared\n",
     "a new warning on every line": lambda n: f"csrc/k.cu:7:9: warning: '{word(n)}' is not used\n",
+    "a new complaint on every line": lambda n: (
+        f"-- Looking for {word(n)} in /usr/lib - not found\n"
+    ),
     "one line": lambda n: f"error: cannot open {word(n)} " * 20,
 }
 
@@ -71,7 +74,8 @@ def explain(path: Path) -> tuple[float, float]:
     # A child's peak starts from its parent's, so a small process starts the measured one.
     script = (
         "import resource, subprocess, sys\n"
-        "out = subprocess.check_output([sys.executable, '-m', 'opforge', 'explain', '--json', sys.argv[1]])\n"
+        "command = [sys.executable, '-m', 'opforge', 'explain', '--json', sys.argv[1]]\n"
+        "out = subprocess.check_output(command)\n"
         "assert b'missing-link-library' in out, 'the last error was lost'\n"
         "usage = resource.getrusage(resource.RUSAGE_CHILDREN)\n"
         "print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)"

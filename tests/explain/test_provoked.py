@@ -95,6 +95,10 @@ QUICK = [
     ("cxx11-abi-mismatch", f"{SHARED} -D_GLIBCXX_USE_CXX11_ABI=0 string.cc -o a.so; {LOAD}"),
     ("missing-shared-library", f"{SHARED} dep.cc -o libdep.so; g++ uses.cc -L. -ldep; ./a.out"),
     (
+        "missing-shared-library",
+        f"{SHARED} dep.cc -o libdep.so; {SHARED} uses.cc -L. -ldep -o a.so; g++ a.so",
+    ),
+    (
         "cann-env-not-set",
         f"{SHARED} dep.cc -o libascendcl.so; {SHARED} uses.cc -L. -lascendcl -o a.so; {LOAD}",
     ),
@@ -107,6 +111,7 @@ QUICK = [
     ("cmake-package-not-found", cmake("find_library(ABSENT absent REQUIRED)")),
     ("cmake-version-mismatch", cmake("cmake_minimum_required(VERSION 99.1)")),
     ("unknown", "g++ -c typo.cc"),
+    ("unknown", cmake("find_package(Optional)") + "; g++ -c typo.cc"),
 ]
 SLOW = [
     ("build-isolation", '"$PYTHON" -m pip wheel --no-index ./pkg'),

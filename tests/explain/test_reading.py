@@ -158,6 +158,21 @@ def test_a_flood_of_distinct_errors_is_bounded_and_says_so():
     assert "missing-link-library" in [cause.kind for cause in explanation.causes]
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "c++ -I/x -Wno-error=unused -Wno-missing-braces -c {}.cc -o error.o",
+        "-- Looking for {} - not found",
+        "{}.h:1:1: warning: this is not used",
+        "test_{} failed to reach the mirror, retrying",
+    ],
+)
+def test_an_error_in_the_middle_of_much_noise_is_found(noise):
+    names = map("".join, itertools.product("abcdefghijklmnopq", repeat=3))
+    half = "".join(noise.format(name) + "\n" for name in names).encode()
+    assert counts(half + LINKER + half) == [("missing-link-library", 1)]
+
+
 def test_memory_does_not_grow_with_the_log():
     member = gzip.compress(b"[1/9] g++ -O3 -c a.cc -o a.o\n" * 100_000)
     log = io.BytesIO(member * 10 + gzip.compress(LINKER))

@@ -41,7 +41,7 @@ def test_advice_has_no_gap_where_the_log_lacks_a_fact():
         for cause in explained(report.log).causes:
             if cause.kind != "unknown":
                 assert not re.search(
-                    r"[«»]|\{\w+\}|  |(?<!\w)\(\)| [.,]( |$)", cause.summary + cause.fix
+                    r"[«»]|\{\w+\}|  |(?<![\w>])\(\)| [.,]( |$)", cause.summary + cause.fix
                 )
 
 

@@ -35,10 +35,14 @@ def _any(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-_PLACE = r"(?P<file>\S.{0,4000}?)(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<row>\d{1,9})(?:, ?\d+)?\) ?(?:\(col\. \d+\))?)"
+_PLACE = (
+    r"(?P<file>\S.{0,4000}?)"
+    r"(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<row>\d{1,9})(?:, ?\d+)?\) ?(?:\(col\. \d+\))?)"
+)
 _LOCATED = re.compile(
-    rf"{_PLACE}[:：] *(?:(?:fatal|catastrophic|internal compiler) |致命)?"
-    r"(?P<level>error|warning|note|remark|错误|警告|附注)(?: #?[A-Z]{0,4}\d+(?:-D)?)? ?[:：]"
+    rf"{_PLACE}[:\uff1a] *(?:(?:fatal|catastrophic|internal compiler) |致命)?"
+    r"(?P<level>error|warning|note|remark|错误|警告|附注)"
+    r"(?: #?[A-Z]{0,4}\d+(?:-D)?)? ?[:\uff1a]"
 )
 _INCLUDED = re.compile(rf"(?:In file included )?from {_PLACE}[:,]$")
 _REQUIRED = re.compile(rf"{_PLACE}: +(?:recursively )?required (?:from|by)")
@@ -53,7 +57,7 @@ _CMAKE_END = _any(
     r"-- ", r"Call Stack", r"CMake (?:Error|Warning|Dep)", r"Traceback", r"\S*make\b.*\*\*\*"
 )
 _PROGRESS = re.compile(r"\[ *\d+(?:%|/\d+)\] (?!.*(?:error:|: fatal))")
-_GUTTER = re.compile(r"(?:\d+|\+\+\+)? *\|")
+_GUTTER = re.compile(r"(?:\d+|\+\+\+)? *\|(?![█▏▎▍▌▋▊▉])")
 _CARET = re.compile(r"\|?[ ~]*\^[ ~^]*$")
 _EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
 _COMPILER_SAYS = re.compile(
@@ -63,7 +67,7 @@ _WORDS = re.compile(r"[A-Za-z][\w=.]*[:,]? [\w(']")
 _PROSE = re.compile(r"[a-z]+ [a-z]+ ")
 _TOOL_SAYS = re.compile(r"\S*(?:/|\bld)\S*: \S|Killed$|\[|\S+ +-\w")
 _SOURCE_FILE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|hip|asc|cce|xpu|mu|mm)$")
-_QUOTES = str.maketrans('‘’`“”"：', "'''''':")
+_QUOTES = str.maketrans('\u2018\u2019`\u201c\u201d"\uff1a', "'''''':")
 
 _HARMLESS = _any(
     r"(?:raise|except|assert|if|elif|return|print|echo|def|class|import|File) ",
@@ -74,7 +78,7 @@ _HARMLESS = _any(
     r"(?:In file included )?from \S+:\d",
     r"(?i:note|hint|help): ",
     r"fatal: (?:not a git repo|No names found|[Nn]o tag exactly|No annotated tags)",
-    r"ERROR: pip's dependency resolver",
+    r"ERROR: pip's dependency resolver|Requirement already satisfied",
     r"\S*make\S*: .*\(ignored\)$",
 )
 _ECHO = _any(
@@ -90,9 +94,10 @@ _ECHO = _any(
     r"(?:\w+\.)*(?:CalledProcessError|CompileError|LinkError|DistutilsExecError|ChildFailedError)",
     r"RuntimeError: Error (?:compiling objects|building extension|when running CMake)",
     r"(?i:error): (?:subprocess-exited|metadata-generation|legacy-install|failed-wheel)",
-    r"(?i:error): (?:\[[^]]*\] )?[Cc]ommand (?:'.*(?:failed with|returned non-zero)|errored out|\")",
+    r"(?i:error): (?:\[[^]]*\] )?[Cc]ommand (?:'.*(?:failed with|returned non)|errored out|\")",
     r"(?:ERROR: |error: )?(?:Failed (?:building|to build|cleaning)|Could not build wheels)",
-    r"(?i:error): (?:failed to (?:solve|build)|process \"|executor failed|Job failed|ERROR: Failed)",
+    r"(?i:error): (?:failed to (?:solve|build)|process \"|executor failed|Job failed)",
+    r"ERROR: ERROR: Failed to build|error: The build backend returned",
     r"(?:Error: )?Process completed with exit code [1-9]|The command '.* returned a non-zero code",
     r".{0,200}(?:did not run successfully|finished with status 'error'|\.\.\. error$)",
     r"\*\*\* CMake \w+ failed|ERROR conda|Failed to build ",
@@ -100,15 +105,16 @@ _ECHO = _any(
 _WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
 _TROUBLE = re.compile(
     r"error|fatal|fail|killed|not\b|n't|\bno\b|\bun|invalid|denied|quota|read-only|memory|mismatch"
-    r"|[\u4e00-\u9fff]"
+    r"|but source was|[\u4e00-\u9fff]"
 )
 _ERROR = _any(
-    r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)(?: \w*\d+)? *:",
+    r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)"
+    r"(?: \w*\d+)? *:",
     r"\S{1,100} (?:error|fatal) +: |\[(?:ERROR|FATAL)\]|ERROR |E: |\S*make\S*: \*\*\* No rule",
     r".{0,600}(?:: undefined reference to|: multiple definition of|: relocation \S+ against)",
     r".{0,300}(?:: command not found$|: ERROR: )|(?:/bin/)?sh: \d+: \S+ not found$",
     r".{0,100}(?:\b|::)(?:ERROR|FATAL)(?::| -) |[EF]\d{4} \d\d:|[EF] \S+:\d+\] |E[A-Z]?\d{4,5}: ",
-    r"Segmentation fault|terminate called",
+    r"Segmentation fault|terminate called|Error [a-z]+ing |.{0,300}\SERROR: ",
 )
 
 
@@ -144,7 +150,7 @@ class Diagnostic:
             return Severity.NONE  # Quoted source.
         if _ERROR.match(head):
             return Severity.ERROR
-        if _WARNING.match(head) or not _TROUBLE.search(head.lower()):
+        if _WARNING.match(head) or not _TROUBLE.search(head.lower()) or self._in_cmake_warning:
             return Severity.WARNING
         return Severity.PLAIN
 
@@ -238,6 +244,13 @@ class Diagnostic:
         """The same job's lines on either side, and this one."""
         lines = [*reversed(self._before), self.line, *self._after]
         return "\n".join(line.strip() for line in lines)
+
+    @property
+    def _in_cmake_warning(self) -> bool:
+        earlier = of_job(self.job, self._around[0][:-41:-1] if self._indent else [])
+        outer = (line for line in earlier if line.strip() and _indent(line) < self._indent)
+        cmake = _CMAKE.match(next(outer, "").strip())
+        return cmake is not None and cmake["level"] != "Error"
 
     @cached_property
     def _preamble(self) -> list[str]:

@@ -8,7 +8,7 @@ _TIME = rf"(?:(?:\d{{4}}[-/]\d\d[-/]\d\d|[A-Z][a-z]{{2}} [ \d]\d|\d\d-\d\d)[T _]
 
 # Each names the job that printed the line, so that interleaved jobs can be told apart.
 _JOBS = (
-    rf"[^\t]{{1,100}}\t[^\t]{{1,100}}\t(?=\d{{4}}-)",  # gh run view --log
+    r"[^\t]{1,100}\t[^\t]{1,100}\t(?=\d{4}-)",  # gh run view --log
     r"#\d{1,4}(?= )",  # Docker BuildKit
     r"\[(?:rank|default|job|worker)?[ -]?\d{1,5}\]:",  # torchrun
     r"\[\d+,\d+\]<std(?:out|err)>:",  # mpirun
@@ -23,7 +23,7 @@ _DECORATIONS = (
     rf"\[{_TIME}\]:?|{_TIME}(?: \d\d[OE]\+?| std(?:out|err) [FP]|:)?(?= |$)",
     r"\[ *\d+\.\d+s?\]|\d{1,6}\.\d{1,3}s?(?= |$)",  # seconds since the start
     r"##\[\w+\]|::error::",
-    r"[│┃>×](?= |$)|╰─[>▶]|[├╰]─▶",  # pip, uv, quoted mail
+    r"[│┃>\xd7](?= |$)|╰─[>▶]|[├╰]─▶",  # pip, uv, quoted mail
     r"npm (?:ERR!|error)|remote:|E(?=   )|DEBUG(?= )|\[?std(?:out|err)[\]:]",
 )
 _PREFIX = re.compile(rf"\s*(?:(?P<job>{'|'.join(_JOBS)})|{'|'.join(_DECORATIONS)}) ?")

@@ -7,14 +7,18 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
-from typing import BinaryIO, cast
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 from opforge.errors import Error
 
 BLOCK_BYTES = 1 << 19
 
-_DECOMPRESSORS = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_DECOMPRESSORS: dict[bytes, Callable[[io.BufferedIOBase], io.BufferedIOBase]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
 _NOT_LOGS = {
     b"PK\x03\x04": ("a zip archive", "unzip -p ARCHIVE | opforge explain -"),
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", "zstd -dc FILE | opforge explain -"),
@@ -74,7 +78,7 @@ class Source:
         if opener is None:
             yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
             return
-        stream = cast(io.BufferedIOBase, opener(stream))
+        stream = opener(stream)
         block, total = bytearray(), 0
         try:
             # Unlike read, read1 loses nothing when the file turns out to be cut off.

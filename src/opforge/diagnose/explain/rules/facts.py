@@ -29,7 +29,7 @@ Fact = Callable[[Facts], str]
 
 
 def _found_in(sources: str, *patterns: str) -> Fact:
-    """The first group of the first pattern that matches, in the first of these facts to have one."""
+    """What the first pattern to match captures, trying these facts in turn."""
     compiled = [re.compile(pattern) for pattern in patterns]
 
     def fact(facts: Facts) -> str:
@@ -133,17 +133,18 @@ FACTS: dict[str, Fact] = {
         r"Could not (?:load (?:dynamic )?library|find module) '?(?:[^']{0,300}[\\/])?([\w.+-]*\w)",
         r"Error loading (?:shared library |')(?:[^']{0,300}[\\/])?([\w.+-]+)(?:: No such|' or one)",
         r"\b(lib[\w.+-]{1,100}\.so[\d.]*)(?: => not found|, needed by \S+ not found)",
-        r"(?:Library|Unable to load any of) \{?(lib[\w.+-]+)(?: is not found|,)",
+        r"(?:Library|Unable to load any of) \{?(lib[\w.+-]+|[\w.+-]+\.dll)(?: is not found|,)",
         r"\b(lib[\w+-]{1,60}\.so)\S{0,20} (?:not found in the system path|cannot found)",
     ),
     "raw_symbol": _found_in(
         "message",
-        r"undefined symbol: (_Z[\w.$@]*\w|\w+(?![\w:(<]))",
+        r"undefined symbol: '?(_Z[\w.$@]*\w|\w+(?![\w:(<]))",
         r"undefined (?:hidden |protected )?symbol: (.{1,1000})",
         r"[Uu]ndefined reference to (?:symbol )?'([^']+)",
-        r"unresolved external symbol '(?:__declspec\(dllimport\) )?(?:[^'(]{0,300}__cdecl )?([^']+)",
-        r"unresolved external symbol (\S+)",
+        r"unresolved external symbol '(?:__declspec\(\w+\) )?(?:[^'(]{0,300}__cdecl )?([^']+)",
+        r"unresolved external symbol (?:__imp_)?(\S+)",
         r"LNK20(?:01|19): [^']{0,60}'(?:[^']{0,300}__cdecl )?([^']+)",
+        r"LNK2001: .{0,60} (?:__imp_)?(\w+)$",
         r"(?:Symbol not found: |symbol not found in flat namespace ')_(\w+)",
         r"Undefined symbols for architecture \w+: '([^']+)",
         r"Unresolved extern function '([^']+)",
@@ -177,13 +178,13 @@ FACTS: dict[str, Fact] = {
     "python": _found_in(_EVERYWHERE, r"python(3\.\d+)"),
     "cann": _found_in("file " + _EVERYWHERE, r"(?:ascend-toolkit/|/cann-)(\d[\w.]{0,30})"),
     "cann_root": _found_in(_EVERYWHERE, r"(?<![\w./-])(/[\w./-]{0,200}?/ascend-toolkit)/"),
-    "std": _found_in(_EVERYWHERE, r"[-/]std[=:](?:c|gnu)\+\+(\d\w)(?!.*[-/]std[=:])"),
+    "std": _found_in(_EVERYWHERE, r"(?m)^.*[-/]std[=:](?:c|gnu)\+\+(\d\w)"),
     "jobs": _found_in(_EVERYWHERE, r"MAX_JOBS=(\d+)", r"(?:[ ']-j|--parallel)(?:', '|[ =])?(\d+)"),
     "project": _found_in(
         _EVERYWHERE,
         r"Failed (?:building wheel for|to (?:download and )?build) [`']?(\w[\w.-]*)",
         r"/pip-install-\w+/([\w.-]+)_\w+/",
-        r"Collecting (\w[\w.-]*)(?![\s\S]*Collecting )",
+        r"\A(?s:.*)Collecting (\w[\w.-]*)",
     ),
     # What follows from the above.
     "provider": _looked_up("header", tables.HEADER_PROVIDERS),

@@ -17,7 +17,8 @@ _OWNERS = {
     "the C++ library": r"/include/c\+\+/|/lib/gcc/|/lib/clang/|/MSVC/[\d.]+/include/",
     "the system": r"^/usr/(?:local/)?include/|/Windows Kits/|/sysroot/usr/|/include/python3",
     "opforge": r"/opforge/include/",
-    "a dependency": r"/(?:site|dist)-packages/[^/]+/include/|(?:^|/)(?:third[-_]?party|3rdparty|_deps)/",
+    "a dependency": r"/(?:site|dist)-packages/[^/]+/include/"
+    r"|(?:^|/)(?:third[-_]?party|3rdparty|_deps)/",
 }
 _PATTERNS = {name: re.compile(pattern) for name, pattern in _OWNERS.items()}
 

@@ -36,7 +36,7 @@ LIBRARY_PROVIDERS = {
     r"cuda$|nvidia-ml": "the driver's library, or use the toolkit's stub in lib64/stubs",
     r"cudnn": "cuDNN's development files",
     r"nccl": "NCCL's development files",
-    r"cu[a-z]|nv[A-Za-z]": "the CUDA toolkit's development files (conda has them in lib, not lib64)",
+    r"cu[a-z]|nv[A-Za-z]": "the CUDA toolkit's development files (in conda: lib, not lib64)",
     r"amdhip|hip|roc|rccl": "that ROCm library's -dev package",
     r"ascend|hccl|opapi|nnopbase": "the CANN toolkit",
     r"torch|c10": "a torch build that has it (CPU builds lack the CUDA libraries)",
@@ -54,7 +54,8 @@ PACKAGE_HINTS = {
 }
 
 SYMBOL_LIBRARIES = {
-    r"__cuda(?:Register(?!Linked)|Unregister|P\w+CallConf)|cuda(?:Malloc|Free|Memcpy|Memset)$": "-lcudart",
+    r"__cuda(?:Register(?!Linked)|Unregister|P\w+CallConf)": "-lcudart",
+    r"cuda(?:Malloc|Free|Memcpy|Memset)$": "-lcudart",
     r"cuda(?:LaunchKernel|GetLastError|GetErrorString|[GS]etDevice(?:Count)?|DeviceSynchronize)$": (
         "-lcudart"
     ),
@@ -78,7 +79,8 @@ SDK_PREFIXES = {
     r"cublas|CUBLAS": "cuBLAS",
     r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)|__nv_|__cuda": "CUDA",
     r"hip[A-Za-z]|HIP|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen": "ROCm",
-    r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]|(?:ge|gert|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::": "CANN",
+    r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]": "CANN",
+    r"(?:ge|gert|ErrorManager|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::": "CANN",
     r"xpu_|baidu::xpu|xdnn|bkcl_|xblas": "the XPU runtime",
     r"mu(?:sa|dnn|blas)|mccl": "MUSA",
 }
