@@ -12,6 +12,7 @@ namespace gpu = opforge::gpu;
 
 // A thread keeps this many packs of a row in registers. Longer rows read the rest twice.
 constexpr int held = 2;
+// Leaves a thread 128 registers. On an H200 at 16384 x 4096, a cap of 80 is 16% slower.
 constexpr int max_threads = 512;
 
 // shares is [gridDim.x, blockDim.y, hidden]. Each block leaves its total in its first row.
