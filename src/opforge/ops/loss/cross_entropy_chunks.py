@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-CHUNK_LOGITS = 8192 * 3072
+CHUNK_LOGITS = 8192 * 3968
+"""62 MiB in 16 bits. On an H100, chunks of twice this size are no faster."""
 MIN_CHUNK_CLASSES, MAX_CHUNK_CLASSES = 1024, 8192
 
 Absorb = Callable[[torch.Tensor, torch.Tensor, int, torch.Tensor, torch.Tensor], None]
@@ -93,7 +94,7 @@ def _chunks(
 ) -> Iterator[tuple[int, int, torch.Tensor]]:
     """Each range of classes from `start` on, with its logits, which share one buffer."""
     tokens, classes = len(hidden), len(weight)
-    step = CHUNK_LOGITS // max(tokens, 1) // 256 * 256
+    step = CHUNK_LOGITS // max(tokens, 1) // 128 * 128
     step = min(max(step, MIN_CHUNK_CLASSES), MAX_CHUNK_CLASSES, -(-classes // 8) * 8)
     buffer = hidden.new_empty(tokens, step)
     for first in range(start, classes, step):
