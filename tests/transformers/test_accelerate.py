@@ -36,10 +36,14 @@ def test_generation_with_padding_gives_the_same_tokens(family, device):
     assert sum(call.op == "rope" for call in calls) == 2 * 6
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 2}, {"cache_implementation": "static"}, {"output_router_logits": False}],
+)
 def test_other_ways_to_generate(options):
     ids = batch()["input_ids"]
-    expected, got = (model.eval().generate(ids, max_new_tokens=4, **options) for model in pair())
+    models = pair("mixtral")
+    expected, got = (model.eval().generate(ids, max_new_tokens=4, **options) for model in models)
     assert torch.equal(got, expected)
 
 
@@ -127,6 +131,7 @@ def test_the_report_says_what_was_left_and_why():
 
     assert report.replaced["model.layers.1.self_attn"] == ("rope",)
     assert report.left == {
+        "model.layers.0": "its post_attention_layernorm is left",
         "model.layers.0.self_attn": "something else has replaced its forward",
         "model.layers.0.post_attention_layernorm": "Twice has a forward from outside transformers",
         "model.layers.0.mlp": "its activation is GELUActivation, not SiLU",

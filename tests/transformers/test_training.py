@@ -130,6 +130,15 @@ def test_swiglus_output_is_recomputed_but_not_the_product_after_it():
     assert flops[0] == flops[1]
 
 
+def test_recomputation_keeps_the_policy(device):
+    mlp = pair(device=device)[1].model.layers[0].mlp
+    with opforge.policy(prefer="reference"):
+        total = mlp(torch.randn(5, 32, device=device)).sum()
+    with opforge.trace() as calls:
+        total.backward()
+    assert {call.impl for call in calls} == {"reference.torch"}
+
+
 def test_torch_compile_makes_one_graph(device):
     stock, fast = pair("qwen3_moe", device)
     compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")

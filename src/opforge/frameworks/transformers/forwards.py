@@ -13,6 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from opforge.frameworks.package import library
 from opforge.frameworks.transformers.families import Family
+from opforge.runtime import scope
 
 ops = library()
 
@@ -26,10 +27,11 @@ def norm(family: Family, module: Any, hidden_states: torch.Tensor) -> Any:
 
 def mlp(family: Family, module: Any, x: torch.Tensor) -> Any:
     gate, up, down = module.gate_proj(x), module.up_proj(x), module.down_proj
-    if gate.requires_grad and _worth_recomputing(down):
-        # The backward pass runs swiglu again, and stops short of the product.
-        return checkpoint(_gated, down, gate, up, use_reentrant=False, preserve_rng_state=False)
-    return _gated(down, gate, up)
+    if not (gate.requires_grad and _worth_recomputing(down)):
+        return down(ops.swiglu(gate, up))
+    # The backward pass runs swiglu again, and stops short of the product.
+    gated = functools.partial(_gated, scope.current.get(), down)
+    return checkpoint(gated, gate, up, use_reentrant=False, preserve_rng_state=False)
 
 
 def attention(
@@ -73,7 +75,7 @@ def layer(
     family: Family, module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     second = module.post_attention_layernorm
-    if args or not _can_absorb(second, hidden_states):  # Families order their parameters apart.
+    if args or not _can_absorb(second, hidden_states):  # Families order parameters differently.
         return type(module).forward(module, hidden_states, *args, **kwargs)
     kwargs.setdefault("attention_mask", None)
     mixed, _ = module.self_attn(hidden_states=module.input_layernorm(hidden_states), **kwargs)
@@ -183,8 +185,9 @@ def _loss(
     )
 
 
-def _gated(down: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
-    return down(ops.swiglu(gate, up))
+def _gated(forward: scope.Scope, down: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
+    with scope.resumed(forward):  # A GPU's backward pass has a thread of its own.
+        return down(ops.swiglu(gate, up))
 
 
 def _worth_recomputing(down: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opforge.frameworks.transformers import forwards
-from opforge.frameworks.transformers.families import Family
+from opforge.frameworks.transformers.families import Family, identify
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,17 @@ def _new_parameters(module: Any) -> str | None:
     return f"this version of transformers also gives it {', '.join(names)}" if names else None
 
 
+def _second_norm_is_left(module: Any) -> str | None:
+    second = module.post_attention_layernorm
+    found = identify(type(second))
+    if found is None or why_left(second, found[0], PARTS["norm"]):
+        return "its post_attention_layernorm is left"
+    return None
+
+
 PARTS = {
     "norm": Part(forwards.norm, ("rms_norm",)),
-    "layer": Part(forwards.layer, ("add_rms_norm",)),
+    "layer": Part(forwards.layer, ("add_rms_norm",), _second_norm_is_left),
     "attention": Part(forwards.attention, ("rope",), _new_parameters),
     "mlp": Part(forwards.mlp, ("swiglu",), _not_silu),
     "router": Part(forwards.router, ("moe_topk",)),
