@@ -145,6 +145,8 @@ CHANGES = [
     ("enum E { A = 1 };", "enum E { A = 2, B };", "changed E::A meaning", "added E::B none"),
     ("typedef enum : int8_t { A, B } E;", "typedef enum : int8_t { A } E;", "removed E::B source"),
     ("enum E { A };", "enum class E { A };", "changed E source", "changed E::A source"),
+    ("const int A = 1, B = 2;", "const int A = 1, B = 3;", "changed B meaning"),
+    ("inline int A::f() { return 1; } int g(S);", "", "removed g source"),
     ("using P = A *;", "using P = B *;", "changed P source"),
     ("constexpr int kSize = 1'000;", "constexpr int kSize = 2'000;", "changed kSize meaning"),
     ("#define LIB_VERSION 1", "#define LIB_VERSION 2", "changed LIB_VERSION none"),

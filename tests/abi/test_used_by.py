@@ -23,6 +23,7 @@ OLD = {
         struct Base { int inherited(); };
         struct Tensor : Base { int rank(); int size(); static int count(); int field; };
         struct Shape { int rank(); int size(); };
+        Shape shape_of(Tensor);
         using TensorPtr = Ptr<Tensor>;
         struct Stream { Stream(); Stream(int, int); };
         struct Gone {};
@@ -53,6 +54,7 @@ NEW = {
         struct Base {};
         struct Tensor : Base {};
         struct Shape { int rank(); int size(); };
+        Shape shape_of(Tensor);
         using TensorPtr = Ptr<Tensor>;
         struct Stream { Stream(); };
         enum Mode { kSafe };
@@ -113,6 +115,9 @@ SOURCES = {
         void h() { fw::Stream stream(1, 2); }
         void i() { fw::Stream other; }
         void j(fw::Stream &given);
+        int k(fw::Tensor x) { return fw::shape_of(x).rank(); }
+        int l(fw::Tensor x) { auto y = x; return y.rank(); }
+        int m() { return fw::Tensor().size(); }
     """,
     "subclasses": """
         struct A : fw::Pass {

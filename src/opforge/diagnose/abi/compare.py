@@ -200,6 +200,10 @@ class Comparison:
         if found.short_name.startswith("~") or "deleted" in found.flags:
             return Change("removed", found, None, "none")
         detail = "other overloads remain" if name in self.new else ""
+        old_bases = " ".join(b for d in self.old.get(found.owner, ()) for b in d.bases).split()
+        for base in self._ancestors(owner) if found.owner else ():
+            if base not in self.new and base.rpartition("::")[2] not in old_bases:
+                detail = f"unless it is now inherited from {base}"
         return Change("removed", found, None, "source", detail, "private" in found.flags)
 
     def _inherited(self, member: Declaration, owner: str) -> Declaration | None:

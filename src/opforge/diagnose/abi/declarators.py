@@ -84,7 +84,9 @@ class Reading:
             value = declarator.child_by_field_name("value")
             if value is not None:
                 declarator = declarator.child_by_field_name("declarator") or declarator
-            value = value or statement.child_by_field_name("default_value")
+            elif after := declarator.next_sibling:  # A field's value lies beside its declarator.
+                value = after.next_sibling if after.type == "=" else after
+                value = value if value and value.is_named else None
             yield Declaration(
                 "alias" if statement.type == "type_definition" else "variable",
                 compact(" ".join(self._all(name))),
@@ -128,6 +130,8 @@ class Reading:
             flags.add("noexcept")
             suffix = suffix[: suffix.index("noexcept")]
 
+        if name.type == "qualified_identifier":
+            flags.add("outside")
         spelt = self._words(name.start_byte, min(name.end_byte, listed.start_byte))
         arguments = spelt.index("<") if name.type.startswith("template_") else len(spelt)
         qualifiers = [word for word in suffix if word in ("const", "volatile", "&")]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class Mention(NamedTuple):
     path: tuple[str, ...]
     """What qualifies it: ("at", "cuda") in at::cuda::name. A leading `::` gives ""."""
     receiver: str | None
-    """What comes before `.` or `->`: a variable, "" if it is something longer, else None."""
+    """What comes before `.` or `->`: a variable or a function called, "" for more, else None."""
     position: int
     """Among the file's words."""
 
@@ -68,6 +68,7 @@ class UserFile:
                 self.words += found
                 self._line_numbers += [number] * len(found)
         self.vocabulary = frozenset(self.words)
+        self.types_of = cache(self._find_types)
 
     @cached_property
     def declarations(self) -> tuple[Declaration, ...]:
@@ -103,14 +104,15 @@ class UserFile:
             start -= words[start - 1] == "template"
             receiver = None
             if words[start - 1] in (".", "->") and not (words[start - 1] == "->" and path):
-                receiver = words[start - 2] if words[start - 2].isidentifier() else ""
+                source = self._before_arguments(self._before_arguments(start - 2, "()"))
+                receiver = words[source] if words[source].isidentifier() else ""
             yield Mention(word, self._line_numbers[index], tuple(path[::-1]), receiver, index)
 
-    def _before_arguments(self, index: int) -> int:
-        """From the `>` of `Name<...>` to the name."""
+    def _before_arguments(self, index: int, brackets: str = "<>") -> int:
+        """From the closing bracket of `Name<...>` or `name(...)` to the name."""
         depth = 0
         for at in range(index, max(index - 100, 0), -1):
-            depth += (self.words[at] == ">") - (self.words[at] == "<")
+            depth += (self.words[at] == brackets[1]) - (self.words[at] == brackets[0])
             if not depth:
                 return at - (at != index)
         return index
@@ -140,7 +142,7 @@ class UserFile:
         )
         return _count(rest) if rest[:1] in (["("], ["{"]) and not is_base else None
 
-    def types_of(self, variable: str) -> set[str]:
+    def _find_types(self, variable: str) -> set[str]:
         """The words of each type that a variable of this name is declared with. `auto` is one."""
         found = set()
         for index in self._places.get(variable, ()):

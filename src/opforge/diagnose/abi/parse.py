@@ -276,6 +276,10 @@ def _read(outline: str, outer: tuple[str, ...]) -> tuple[list[Declaration], dict
     )
     if len(words) < 2 or words[0] in _IGNORED or "friend" in words[:3] or instantiates or announces:
         return [], {}
+    if words[0] == "using" and not (
+        words[-1] == ";" and words[1][0] not in ";=" and words[-2] != "::"
+    ):
+        return None
     if words[:2] == ["using", "namespace"]:
         found = [Declaration("directive", "", type="".join(words[2:-1]).removeprefix("::"))]
     elif words[0] in ("using", "concept"):
@@ -319,7 +323,7 @@ def _layout(members: list[Declaration]) -> str:
 
 
 def _merged(declarations: list[Declaration]) -> list[Declaration]:
-    """One entry for a function's declarations and its definition."""
+    """One entry for a function's declarations and its definition, wherever that is."""
     merged: dict[object, Declaration] = {}
     names = {d.name for d in declarations if d.kind != "generated"}
     classes = {d.name for d in declarations if d.kind == "class"}
@@ -328,8 +332,8 @@ def _merged(declarations: list[Declaration]) -> list[Declaration]:
             continue
         key = (found.name, found.parameters, found.qualifiers, found.type)
         if (first := merged.get((*key, found.template))) is None:
-            outside = not found.owner and found.kind in ("function", "variable")
-            if not (outside and ("<" in found.scope or found.scope in classes)):
+            is_static_member = found.kind == "variable" and found.scope.partition("<")[0] in classes
+            if "outside" not in found.flags and not is_static_member:
                 merged[*key, found.template] = found
         elif found.kind in CALLABLES and found.body:
             body = f"{first.body} {found.body}".strip()

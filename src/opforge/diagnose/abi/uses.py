@@ -330,8 +330,7 @@ class _Search:
             if own:  # The user's own member hides it, and is harmed only as an override.
                 return "virtual" in found.flags and any(d.line == mention.line for d in own)
             return bool(heirs) and not self.file.types_of(mention.name)
-        types = {word for member in self.unit for word in member.types_of(mention.receiver or "")}
-        if types and "auto" not in types:
+        if types := self._types_of(mention.receiver or ""):
             return any(owner in self._lineage(word) for word in types)
         rivals = {
             d.owner for d in (*self.before.by_short_name[mention.name], *self.own[mention.name])
@@ -345,6 +344,14 @@ class _Search:
             if word in self.before.by_short_name or word == owner
         )
         return any(owner in self._lineage(word) for word in named)
+
+    def _types_of(self, name: str) -> set[str]:
+        """The words of the type that a variable holds or a call gives. Empty if that is unclear."""
+        types = {word for member in self.unit for word in member.types_of(name)}
+        for found in () if types else self.before.by_short_name.get(name, ()):
+            if found.kind != "enumerator":
+                types.update(found.type.split() or [name])
+        return set() if any(word == "auto" or word[0] == "$" for word in types) else types
 
     def _trace_lineage(self, word: str) -> frozenset[str]:
         """The names of the types that this one is, points to, or derives from."""
