@@ -119,7 +119,6 @@ def test_a_log_cut_down_to_its_last_words_is_still_a_failure():
 @pytest.mark.parametrize(
     "log",
     [
-        "",
         "-- Looking for pthread_create - not found\n-- Performing Test HAS_X - Failed\n",
         "-- Could NOT find CUDNN (missing: CUDNN_LIBRARY_PATH)\n-- Configuring done\n",
         "-- Could NOT find CUDA (missing: CUDA_TOOLKIT_ROOT_DIR)\n",
@@ -141,6 +140,11 @@ def test_a_log_cut_down_to_its_last_words_is_still_a_failure():
 def test_a_clean_log_has_no_causes(log):
     assert explained(log).causes == []
     assert shown(log) == "No errors found."
+
+
+def test_an_empty_log_is_not_taken_for_a_clean_one():
+    assert explained("").causes == []
+    assert "the log is empty" in shown("")
 
 
 @pytest.mark.parametrize(
@@ -185,6 +189,12 @@ def test_a_build_failure_without_an_error_line_shows_what_there_is():
 @pytest.mark.parametrize("symbol", ["main", "i", "_Z", "_ZN3c10", "_Z1f" + "P" * 5000 + "i"])
 def test_what_cannot_be_demangled_is_left_alone(symbol):
     assert demangle(symbol) == symbol
+
+
+def test_a_symbol_that_would_expand_enormously_is_left_alone():
+    symbol = "_Z1f1AIiiE" + "".join(f"S_IS{n}_S{n}_E" for n in "0123456789ABCDEFGHIJK")
+    assert demangle(symbol[:30]).startswith("f(A<int, int>, A<A<int, int>, A<int, int>")
+    assert len(demangle(symbol)) == len(symbol)
 
 
 def test_a_symbols_version_survives_demangling():

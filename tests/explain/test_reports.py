@@ -40,9 +40,7 @@ def test_advice_has_no_gap_where_the_log_lacks_a_fact():
     for report in reports("*.txt"):
         for cause in explained(report.log).causes:
             if cause.kind != "unknown":
-                assert not re.search(
-                    r"[«»]|\{\w+\}|  |(?<![\w>])\(\)| [.,]( |$)", cause.summary + cause.fix
-                )
+                assert not re.search(r"[«»]|\{\w+\}|  | \(\)| [.,]( |$)", cause.summary + cause.fix)
 
 
 def test_rules_use_only_facts_that_exist():

@@ -2,22 +2,36 @@
 
 import ctypes
 import functools
+import math
 import re
+from collections import Counter
 from collections.abc import Callable
 
 MAX_SYMBOL_LENGTH = 1024
 """The demangler recurses, so a longer symbol is left as it is. c++filt stops here too."""
+MAX_EXPANSION = 1 << 24
+"""Back-references can double the text at every step, so a short symbol may stand for gigabytes."""
 
+_BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]*_")
 _MANGLED = re.compile(r"_?(_Z[\w.$]+)(@.*)?", re.ASCII)
 
 
 def demangle(symbol: str) -> str:
     """`_ZN3c104warnEv` gives `c10::warn()`. Anything that cannot be demangled comes back as is."""
     match = _MANGLED.fullmatch(symbol) if len(symbol) <= MAX_SYMBOL_LENGTH else None
-    if match is None or (demangler := _demangler()) is None:
+    if (
+        match is None
+        or _worst_length(symbol) > MAX_EXPANSION
+        or (demangler := _demangler()) is None
+    ):
         return symbol
     text = demangler(match[1])
     return symbol if text is None else text + (match[2] or "")
+
+
+def _worst_length(symbol: str) -> int:
+    uses = Counter(_BACK_REFERENCE.findall(symbol)).values()
+    return len(symbol) * math.prod(count + 1 for count in uses)
 
 
 @functools.cache

@@ -42,6 +42,8 @@ def explain(log: BinaryIO) -> Explanation:
     for window in windows(source.blocks()):
         reader.read(window)
     caveats = [source.damage] if source.damage else []
+    if not reader.log_start:
+        caveats.append("the log is empty; compilers write to standard error, so save it with 2>&1")
     if reader.budget.skipped:
         caveats.append(f"{reader.budget.skipped} more errors were too many to examine")
     return Explanation(reader.causes.ranked(reader.ends_well), caveats)
@@ -55,13 +57,13 @@ class _Reader:
         self.budget = Budget()
         self.ends_well = False
         self._flooded = False
-        self._log_start = ""
+        self.log_start = ""
         self._seen: dict[bytes, Group | None] = {}
         self._continuations: dict[str, list[str]] = {}
 
     def read(self, window: Window) -> None:
         text, seen, budget = window.text, self._seen, self.budget
-        self._log_start = self._log_start or text[:_START_BYTES].decode(errors="replace")
+        self.log_start = self.log_start or text[:_START_BYTES].decode(errors="replace")
         self.ends_well = window.last and _SUCCESS.search(text[-1000:]) is not None
         budget.earn()
         if self._flooded and not window.last:
@@ -87,7 +89,7 @@ class _Reader:
             return None
         if diagnostic.severity is Severity.NONE:
             return None
-        match = first_match(Facts(diagnostic, self._log_start))
+        match = first_match(Facts(diagnostic, self.log_start))
         if match or diagnostic.severity is not Severity.PLAIN:
             self._continuations[diagnostic.job] = list(diagnostic.body)
         return self.causes.add(diagnostic, match)

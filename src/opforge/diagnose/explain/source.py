@@ -14,10 +14,10 @@ from opforge.errors import Error
 
 BLOCK_BYTES = 1 << 19
 
-_DECOMPRESSORS: dict[bytes, Callable[[io.BufferedIOBase], io.BufferedIOBase]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
+_DECOMPRESSORS: dict[bytes, Callable[..., io.BufferedIOBase]] = {
+    b"\x1f\x8b": lambda stream: gzip.GzipFile(fileobj=stream),
+    b"BZh": bz2.BZ2File,
+    b"\xfd7zXZ\0": lzma.LZMAFile,
 }
 _NOT_LOGS = {
     b"PK\x03\x04": ("a zip archive", "unzip -p ARCHIVE | opforge explain -"),
