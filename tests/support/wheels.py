@@ -23,6 +23,7 @@ OFFLINE = {
     "UV_FIND_LINKS": HOUSE,
     "UV_NO_CONFIG": "1",
     "PYTHONPATH": None,
+    "PYTHONDONTWRITEBYTECODE": None,  # Or pip is compiled afresh for each command.
 }
 """With these, no installer can ask an index for anything."""
 
