@@ -60,8 +60,8 @@ class Workshop:
     def libraries(self) -> list[str]:
         return [path.stem.removeprefix("lib") for path in self.installation.libraries]
 
-    def run(self, command: Sequence[str]) -> None:
-        environment = {
+    def run(self, command: Sequence[str], **environment: str) -> None:
+        environment |= {
             "LC_ALL": "C",
             "CXX": shlex.join(self.compiler),
             "CCACHE_BASEDIR": str(self.folder),
@@ -81,7 +81,10 @@ class Workshop:
         output = self.with_real_paths(os.fsdecode(done.stdout))
         self.log.append(f"$ {shlex.join(command)}\n{output}")
         if done.returncode != 0:
+            if "ccache: error" in output and "CCACHE_DISABLE" not in environment:
+                return self.run(command, CCACHE_DISABLE="1")  # Its own cache is unusable.
             raise StepFailed(output or f"{command[0]} ended with status {done.returncode}")
+        return None
 
     def with_real_paths(self, text: str) -> str:
         start = rf"(?:{re.escape(str(self.folder))}/|(?<![\w/.])(?:\.\.?/)*)"

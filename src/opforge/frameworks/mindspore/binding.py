@@ -88,8 +88,8 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         function = self._node(graph_values(self._contract, abstracts))
         return {"dtype": None, "shape": None, "value": None, "fn": (function,)}
 
-    def which(self, function: Any, args: Any, kwargs: Any) -> selection.Choice:
-        bound = inspect.signature(function).bind(*args, **kwargs)
+    def which(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
+        bound = inspect.signature(self._contract.function).bind(*args, **kwargs)
         bound.apply_defaults()
         values = eager_values(self._contract, list(bound.arguments.values()))
         call = make_call(values, self._contract.infer(values))
@@ -100,7 +100,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
 
 
 def _body(contract: Contract) -> list[str]:
-    """Writes are spelt out here, because the compiler orders side effects before it asks Binding."""
+    """Writes are spelt out here: the compiler orders side effects before it asks Binding."""
     returned = [f"_opforge_out{index}" for index in range(len(contract.returned))]
     overwritten = [contract.names[index] for index in contract.overwritten]
     results = [*returned, *(f"_opforge_new_{name}" for name in overwritten)]
@@ -124,7 +124,7 @@ def _compiling_scope() -> scope.Scope:
     """MindSpore compiles branches on threads of its own, while the user's thread waits in it."""
     if isinstance(threading.current_thread(), threading._DummyThread):
         frames = sys._current_frames()
-        for thread, entered in list(getattr(scope, "by_thread", {}).items()):
+        for thread, entered in list(scope.by_thread.items()):
             stack = traceback.walk_stack(frames[thread]) if thread in frames else ()
             if any(frame.f_globals.get("__name__") == "mindspore.graph.api" for frame, _ in stack):
                 return entered

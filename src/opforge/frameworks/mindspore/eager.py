@@ -51,7 +51,7 @@ class Eager:
         args = tuple(a if type(v) is Tensor else v for a, v in zip(args, values, strict=True))
 
         for index in contract.overwritten:
-            if values[index] and (args[index].storage_offset() or not args[index].is_contiguous()):
+            if values[index] and not _is_whole(args[index]):
                 name = contract.names[index]
                 problem = f"{name} is overwritten, and MindSpore cannot write through such a view"
                 raise contract.refusal(problem, values)
@@ -99,6 +99,12 @@ class Eager:
             self._prepared = dict(list(self._prepared.items())[MAX_PREPARED // 2 :])
         self._prepared[key] = prepared
         return prepared
+
+
+def _is_whole(tensor: Any) -> bool:
+    """Whether it is all of its memory, in order. On the CPU, copy_ goes wrong for any other."""
+    size = tensor.nbytes
+    return not size or bool(tensor.is_contiguous() and tensor.untyped_storage().nbytes() == size)
 
 
 def _key(parameter: Any, value: Any) -> Any:

@@ -136,7 +136,7 @@ def _arguments(indices: Sequence[int]) -> str:
 
 def _pick(result: Any, place: int, argument: Any) -> Any:
     """One gradient of those that a rule returned. MindSpore compiles this."""
-    gradient = result[place] if isinstance(result, (tuple, list)) else result  # noqa: UP038
+    gradient = result[place] if isinstance(result, (tuple, list)) else result
     if gradient is None:
         return ms.ops.zeros_like(argument)
     return gradient
