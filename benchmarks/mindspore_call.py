@@ -85,11 +85,11 @@ def main() -> None:
             "a graph of one call": ([ms.jit(single(each)) for each in operators], 100, 1),
             f"a graph of {CHAIN} calls": ([ms.jit(chained(each)) for each in operators], 20, CHAIN),
         }
-        print(f"MindSpore {ms.__version__}, rms_norm of float32[1, 8], us a call; target 1.25x")
-        print(f"{'':22} {'by hand':>9} {'opforge':>9}")
-        for name, case in cases.items():
-            theirs, ours = compare(*case)
-            print(f"{name:22} {theirs:9.2f} {ours:9.2f} {ours / theirs:6.2f}x")
+        rows = {name: compare(*case) for name, case in cases.items()}
+    print(f"MindSpore {ms.__version__}, rms_norm of float32[1, 8], us a call; target 1.25x")
+    print(f"{'':22} {'by hand':>9} {'opforge':>9}")
+    for name, (theirs, ours) in rows.items():
+        print(f"{name:22} {theirs:9.2f} {ours:9.2f} {ours / theirs:6.2f}x")
 
 
 if __name__ == "__main__":

@@ -35,10 +35,12 @@ def passes_fire(project, tmp_path, **options):
     program = REPOSITORY / "tests/mindspore/inside/run_passes.py"
     done = under_mindspore(program, project, cwd=tmp_path, **options)
     report = json.loads(done.stdout.splitlines()[-1])
-    before, after = report["before"], report["after"]
+    (before, training_before), (after, training_after) = report["before"], report["after"]
     assert before["counts"] == {"Exp": 1, "Cos": 1, "Add": 1, "Neg": 1, "Sub": 0}
     assert after["counts"] == {"Exp": 3, "Cos": 1, "Add": 0, "Neg": 0, "Sub": 1}
     assert after["results"] == before["results"]
+    assert (training_before["counts"]["Exp"], training_after["counts"]["Exp"]) == (1, 2)
+    assert training_after["results"] == training_before["results"]
     return report["library"]
 
 

@@ -31,8 +31,14 @@ class DuplicateMarked : public opt::Pass {
   }
 
  private:
+  static bool is_depend(const PrimitivePtr& primitive) {
+    return primitive && primitive->name() == "Depend";
+  }
+
   static bool is_marked(const AnfNodePtr& node) {
     const PrimitivePtr primitive = GetCNodePrimitive(node);
+    // A Depend hands its first input on, and would otherwise hide that value's real consumers.
+    if (is_depend(primitive)) return is_marked(node->cast<CNodePtr>()->input(1));
     const ValuePtr mark = primitive ? primitive->GetAttr("duplicate_on_multiple_users") : nullptr;
     if (!mark || !mark->isa<BoolImm>() || !GetValue<bool>(mark)) return false;
     // An operator with a side effect must happen once.
@@ -59,7 +65,7 @@ class DuplicateMarked : public opt::Pass {
   static bool only_orders(const AnfNodePtr& consumer, int position) {
     const PrimitivePtr primitive = GetCNodePrimitive(consumer);
     return primitive && position > 1 &&
-           (primitive->name() == "Depend" || primitive->name() == "UpdateState");
+           (is_depend(primitive) || primitive->name() == "UpdateState");
   }
 
   CNodePtr copy_of(const CNodePtr& node) {

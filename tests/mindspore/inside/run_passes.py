@@ -24,12 +24,22 @@ class Network(ms.nn.Cell):
         return three_uses * two_uses, ms.ops.add(x, ms.ops.neg(y))
 
 
-def observe():
+class Training(ms.nn.Cell):
+    """The forward and the backward pass both use a marked result, behind a Depend."""
+
+    def loss(self, x, y):
+        return ms.ops.sin(x * ms.ops.depend(marked(y), ms.ops.Cos()(y)))
+
+    def construct(self, x, y):
+        return ms.value_and_grad(self.loss)(x, y)
+
+
+def observe(network):
     """The results, and how often each operator is in the graph that the back end runs."""
     for dump in Path().rglob("*.ir"):
         dump.unlink()
     x = ms.Tensor(np.linspace(-1, 1, 6, dtype=np.float32))
-    results = [result.asnumpy().tolist() for result in Network()(x, x[::-1].copy())]
+    results = [result.asnumpy().tolist() for result in network()(x, x[::-1].copy())]
     (dump,) = Path().rglob("graph_build*.ir")
     operators = re.findall(r"^ *%\d+\(.*\) = (?:PrimFunc_)?(\w+)\(", dump.read_text(), re.MULTILINE)
     counts = {name: operators.count(name) for name in ("Exp", "Cos", "Add", "Neg", "Sub")}
@@ -37,7 +47,8 @@ def observe():
 
 
 ms.set_context(mode=ms.GRAPH_MODE)
-before = observe()
+before = [observe(Network), observe(Training)]
 library = opforge.mindspore.register_plugin(sys.argv[1], "passes")
 assert opforge.mindspore.register_plugin(sys.argv[1], "passes") == library
-print(json.dumps({"before": before, "after": observe(), "library": str(library)}))
+after = [observe(Network), observe(Training)]
+print(json.dumps({"before": before, "after": after, "library": str(library)}))

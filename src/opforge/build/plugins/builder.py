@@ -13,7 +13,6 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion
 
-import opforge
 from opforge import platforms
 from opforge.build import inputs
 from opforge.build.builder import Outcome, Status
@@ -95,8 +94,9 @@ def _slot(plugin: Plugin, home: Path, installation: Installation, compiler: Comp
         sources = plugin.source_files(home)
     else:
         sources = [cmake.find_cmake(), plugin.cmake, *cmake.project_files(plugin, home)]
+    own_code = map(inputs.digest, sorted(Path(__file__).parent.glob("*.py")))  # It holds the flags.
     described = [
-        *(opforge.__version__, home, sources, plugin.flags, plugin.include),
+        *(*own_code, home, sources, plugin.flags, plugin.include),
         *(installation.root, installation.abi, compiler.toolchain.compiler, compiler.identity),
         *(os.environ.get(name) for name in ("CXXFLAGS", "LDFLAGS", "MS_PLUGIN_BUILD_DIR")),
     ]

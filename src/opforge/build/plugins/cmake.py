@@ -108,7 +108,7 @@ def _replies(build: Path, kind: str) -> list[Any]:
 
 
 def _plugin_library(build: Path) -> Path:
-    libraries = [
+    libraries: list[Path] = [
         build / target["artifacts"][0]["path"]
         for target in _replies(build, "target")
         if target["type"] in ("SHARED_LIBRARY", "MODULE_LIBRARY")
