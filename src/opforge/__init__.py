@@ -32,6 +32,7 @@ from opforge.contract import (
     uniform,
 )
 from opforge.errors import Error
+from opforge.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from opforge.frameworks.blocks import policy, trace
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
     from opforge.frameworks.transformers import accelerate
     from opforge.runtime.registry import register
     from opforge.runtime.selection import cache_info
-
-__version__ = "0.1.0"
 
 __all__ = [
     "FLOATS",

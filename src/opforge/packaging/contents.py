@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import opforge
 from opforge import platforms
 from opforge.build.builder import Builder, Outcome
 from opforge.build.manifest import FOLDER, MANIFEST, Library, Manifest, Skip, digest
@@ -16,6 +15,7 @@ from opforge.packaging.tags import read_linkage
 from opforge.packaging.targets import Targets
 from opforge.platforms import Platform
 from opforge.runtime.kernel import ABI_VERSION
+from opforge.version import __version__
 
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./:])/[^\s,;'\")]+")
 
@@ -27,7 +27,7 @@ def stage(project: Project, targets: Targets, staging: Path) -> list[Path]:
     """
     outcomes = _build(project, targets)
     manifest = Manifest(
-        opforge=opforge.__version__,
+        opforge=__version__,
         libraries=tuple(_pack(project, each, staging) for each in outcomes if each.path),
         skipped=tuple(_skips(project, outcomes)),
         settings={name: table for name, table in project.settings.sections.items() if table},

@@ -1,4 +1,5 @@
 // opforge.runtime._caller: the compiled path of an eager call. _caller.pyi documents it.
+#include "aot_bridge.h"
 #include "site.h"
 
 namespace caller {
