@@ -35,7 +35,7 @@ def test_a_kernel_in_plain_c99_compiles_and_runs(scaffold, c_kernel):
     [
         ("OPFORGE_ABI_VERSION,", "2,", "needs: ABI version 1\n  found: ABI version 2"),
         ("alpha: float", "alpha: int", r"found: scale_add\(x: Tensor, y: Tensor, alpha: int\)"),
-        ("* opforge_kernel(", "* other_name(", "needs: an exported function opforge_kernel"),
+        ("* opforge_kernel(", "* other_name(", "defines no opforge_kernel"),
     ],
 )
 def test_a_library_of_another_abi_or_contract_is_refused(scaffold, c_kernel, old, new, message):

@@ -86,6 +86,7 @@ class Builder:
         """Build for the named platforms, or for all that have a toolchain.
 
         An absent toolchain is a skip, unless its platform was named or the project requires it.
+        So is an absent library, which needs the operator to be named too.
         """
         if not project.compiles:
             raise Error(
@@ -94,17 +95,20 @@ class Builder:
             )
         named = [platforms.get(name) for name in platform_names]
         chosen = list(dict.fromkeys(named or platforms.known().values()))
-        required = {platform.name for platform in named} | set(project.settings.require)
         archs_of = {p.name: [arch for arch in archs if p.parse_arch(arch)] for p in chosen}
         for arch in archs:
             if not any(arch in taken for taken in archs_of.values()):
                 raise Error(f"{arch!r} is not an architecture of {', '.join(archs_of)}")
 
+        def demanded(platform: Platform) -> bool:
+            asked_for = platform in named and (operators or platform.name not in self._compilers)
+            return bool(asked_for) or platform.name in project.settings.require
+
         def build(folder: OperatorFolder, platform: Platform) -> Outcome:
             try:
                 outcome = self.make(self.recipe(folder, platform, archs_of[platform.name]))
             except Error as error:
-                skipped = isinstance(error, Unavailable) and platform.name not in required
+                skipped = isinstance(error, Unavailable) and not demanded(platform)
                 status: Status = "skipped" if skipped else "failed"
                 outcome = Outcome(folder.name, platform.name, status, str(error))
             on_finish(outcome)

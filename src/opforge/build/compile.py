@@ -51,6 +51,9 @@ def _attempt(slot: Slot, recipe: Recipe) -> tuple[Path, bool]:
         depfile = scratch / DEPFILE
         if not depfile.exists() or not (scratch / LIBRARY).exists():
             raise _failure(slot, recipe, log, f"{recipe.compile[0]} succeeded but wrote no output")
+        if b"opforge_kernel\0" not in (scratch / LIBRARY).read_bytes():
+            problem = "error: it defines no opforge_kernel; end it with OPFORGE_KERNEL(...)"
+            raise _failure(slot, recipe, log, f"{recipe.source}: {problem}")
         read = inputs.read_depfile(os.fsdecode(depfile.read_bytes()))
         paths = inputs.real_inputs(read, recipe.include_links) | set(map(str, recipe.linked_files))
         stamps = {path: inputs.stamp(path) for path in sorted(paths)}

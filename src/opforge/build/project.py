@@ -108,7 +108,8 @@ class OperatorFolder:
         return self.project.modules.load(path) if path.is_file() else None
 
     def source(self, platform: Platform) -> Path | None:
-        paths = (self.path / name for name in platform.sources)
+        names = (name for usual in platform.sources for name in _spellings(usual))
+        paths = (self.path / name for name in names)
         return next((path for path in paths if path.is_file()), None)
 
     def options(self, platform: Platform) -> BuildOptions:
@@ -117,6 +118,11 @@ class OperatorFolder:
         if own.is_file():
             options += parse_build(read_toml(own), own).on(platform.name)
         return options
+
+
+def _spellings(name: str) -> list[str]:
+    stem = name.removesuffix(".cc")
+    return [name] if stem == name else [name, f"{stem}.cpp", f"{stem}.cxx"]
 
 
 def _scan(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:

@@ -17,6 +17,9 @@
 
 #include <exception>
 
+// Without this, a launch that forgets `return ok;` builds, and then crashes.
+#pragma GCC diagnostic error "-Wreturn-type"
+
 namespace opforge {
 
 struct [[nodiscard]] Status {
