@@ -73,3 +73,20 @@ def test_the_command_reports_json_and_exits_with_one(scaffold):
     ]
     assert results == [("scale_add", "vendor.cpu", False), ("scale_add", "reference.torch", True)]
     assert done.returncode == 1
+
+
+def test_small_values_get_a_small_tolerance(scaffold):
+    edit(scaffold / "src/myops/scale_add/op.py", "normal(*shape)", "normal(shape, std=1e-7)")
+    edit(scaffold / "src/myops/scale_add/cpu.cc", LOOP, "out[i] = 0;")
+
+    assert "float32[], contiguous: out is wrong" in failures(scaffold)["vendor.cpu"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [('"_gradients": ["X"]', "'X', which is no parameter"), ('"alpha": 1 / 0', "ZeroDivision")],
+)
+def test_a_faulty_sample_fails(scaffold, entry, message):
+    edit(scaffold / "src/myops/scale_add/op.py", '"alpha": 0.75', entry)
+
+    assert message in failures(scaffold)["contract"]

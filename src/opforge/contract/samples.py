@@ -15,6 +15,10 @@ class Sample:
     parameters: tuple[Any, ...]
     dtype: DType | None
 
+    def __post_init__(self) -> None:
+        if len(self.shape) == 1 and isinstance(self.shape[0], tuple | list):  # normal((3, 4))
+            object.__setattr__(self, "shape", tuple(self.shape[0]))
+
 
 def normal(*shape: int, mean: float = 0.0, std: float = 1.0, dtype: DType | None = None) -> Sample:
     return Sample("normal", shape, (mean, std), dtype)

@@ -12,7 +12,7 @@ import torch._functorch.config
 
 from opforge.contract import DType
 from opforge.frameworks.torch.runners import as_tuple
-from opforge.quality.cases import Case, make_cases
+from opforge.quality.cases import Case, make_cases, read_samples
 from opforge.quality.subject import Subject, preferring, upstream_gradient, with_gradients
 from opforge.quality.timing import Candidate, measure
 from opforge.runtime import scope
@@ -49,9 +49,9 @@ def bench(
     """The rows of each case and direction. `note` is told of whatever is left out, and why."""
     contract, device = subject.contract, subject.device
     if contract.benchmark_cases:
-        samples = list(contract.benchmark_cases(device.type))
+        samples = read_samples(contract, contract.benchmark_cases, device.type)
     else:
-        samples = list(contract.sample_cases()) if contract.sample_cases else []
+        samples = read_samples(contract, contract.sample_cases)
     for dtype in [dtype for dtype in dtypes if dtype in contract.dtypes] or contract.dtypes[:1]:
         for case in make_cases(contract, samples, dtype, device):
             contenders = _contenders(subject)
@@ -155,4 +155,5 @@ def _backward(
     outputs = subject.differentiable(subject.positional(function)(*args))
     upstream = [upstream_gradient(output, output.dtype) for output in outputs]
     run = functools.partial(torch.autograd.grad, outputs, inputs, upstream, retain_graph=True)
-    return run, [*upstream, *saved, *run()]
+    gradients = {gradient.data_ptr(): gradient for gradient in run()}  # One may serve two inputs.
+    return run, [*upstream, *saved, *gradients.values()]

@@ -1,6 +1,6 @@
 """Makes real arguments from a contract's samples."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ def open_device(name: str | None) -> torch.device:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         name = accelerator.type if accelerator else "cpu"
     try:
-        return torch.empty(1, device=name.strip().lower()).device
+        return torch.Generator(torch.empty(1, device=name.strip().lower()).device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise Error(
             f"cannot use the device {name!r}",
@@ -38,12 +38,23 @@ def open_device(name: str | None) -> torch.device:
         ) from None
 
 
+def read_samples(
+    contract: Contract, declared: Callable[..., Iterable[Mapping[str, Any]]] | None, *args: str
+) -> list[Mapping[str, Any]]:
+    try:
+        return [dict(sample) for sample in declared(*args)] if declared else []
+    except Exception as error:
+        found = f"{type(error).__name__}: {error}"
+        raise Error(f"cannot make the samples of {contract.name}", found=found) from error
+
+
 def make_cases(
     contract: Contract, samples: Iterable[Mapping[str, Any]], dtype: DType, device: torch.device
 ) -> Iterator[Case]:
     """Each run gets the same values."""
     for seed, sample in enumerate(samples):
-        for key in sample.keys() - {*contract.names, "_label", "_gradients"}:
+        named = {*sample, *sample.get("_gradients", ())}
+        for key in named - {*contract.names, "_label", "_gradients"}:
             raise Error(
                 f"a sample of {contract.name} gives {key!r}, which is no parameter",
                 fix=suggestion(key, contract.names),

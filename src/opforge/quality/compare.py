@@ -1,9 +1,11 @@
 """Decides whether a result is as accurate as the reference is."""
 
+from typing import Any
+
 import torch
 
 
-def widened(value: object) -> object:
+def widened(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
         return value.detach().to(
             torch.complex128 if value.is_complex() else torch.float64, copy=True
@@ -11,10 +13,13 @@ def widened(value: object) -> object:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
-def mismatch(name: str, got: torch.Tensor, plain: torch.Tensor, exact: torch.Tensor) -> str | None:
+def mismatch(
+    name: str, got: torch.Tensor, plain: torch.Tensor, exact: torch.Tensor, input_scale: float = 1.0
+) -> str | None:
     """Compare with the reference's results in the same dtype (plain) and in float64 (exact).
 
     Every element may be off by twice the reference's own worst error, and a little for rounding.
+    That includes what is left when inputs of about `input_scale` cancel.
     """
     if got.shape != plain.shape:
         return f"{name} has the shape {list(got.shape)}, and the reference's is {list(plain.shape)}"
@@ -22,7 +27,7 @@ def mismatch(name: str, got: torch.Tensor, plain: torch.Tensor, exact: torch.Ten
         return None
     if got.is_floating_point() or got.is_complex():
         expected = exact if exact.shape == plain.shape else plain
-        wrong = _beyond_tolerance(got, plain, expected)
+        wrong = _beyond_tolerance(got, plain, expected, input_scale)
     else:
         expected, wrong = plain, got != plain
     if not wrong.any():
@@ -34,7 +39,9 @@ def mismatch(name: str, got: torch.Tensor, plain: torch.Tensor, exact: torch.Ten
     )
 
 
-def _beyond_tolerance(got: torch.Tensor, plain: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+def _beyond_tolerance(
+    got: torch.Tensor, plain: torch.Tensor, exact: torch.Tensor, input_scale: float
+) -> torch.Tensor:
     precision = torch.finfo(got.dtype)
     wide = torch.complex128 if got.is_complex() else torch.float64
     got, plain, exact = got.to(wide), plain.to(wide), exact.to(wide)
@@ -45,7 +52,7 @@ def _beyond_tolerance(got: torch.Tensor, plain: torch.Tensor, exact: torch.Tenso
     # Wide types show the order of a sum, which narrow ones round away.
     last_places = 1 if precision.bits <= 16 else 32
     typical = finite(exact).square().mean().sqrt()
-    rounding = last_places * precision.eps * (finite(exact) + typical) + min(
+    rounding = last_places * precision.eps * (finite(exact) + typical) + input_scale * min(
         32 * precision.eps, 1e-5
     )
     close = (got - exact).abs() <= 2 * finite(plain - exact).max() + rounding

@@ -11,7 +11,7 @@ import torch
 from opforge.errors import Error
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.runners import as_callable, as_tuple, make_runner
-from opforge.quality.cases import Case, make_cases
+from opforge.quality.cases import Case, make_cases, read_samples
 from opforge.quality.compare import mismatch, widened
 from opforge.quality.memory import LAYOUTS, POISONS, Guarded, Layout, as_bytes
 from opforge.quality.subject import Outputs, Subject, preferring, upstream_gradient, with_gradients
@@ -89,7 +89,7 @@ def _start(subject: Subject, implementation: Implementation) -> Result:
 
 def _trials(subject: Subject) -> Iterator["_Trial"]:
     contract = subject.contract
-    samples = list(contract.sample_cases()) if contract.sample_cases else []
+    samples = read_samples(contract, contract.sample_cases)
     if not samples:
         raise Error(f"{contract.name} has no samples", fix=f"add @{contract.name}.samples to op.py")
     for dtype in contract.dtypes:
@@ -141,8 +141,8 @@ class _Trial:
                         f"left {count} of {first[name].numel()} elements of {name} unwritten"
                     )
         if self._answers is not None:
-            _compare(first, *self._answers)
-            _compare(second, *self._answers)
+            self._compare(first, *self._answers)
+            self._compare(second, *self._answers)
 
     def check_backward(self, implementation: Implementation, layout: str) -> None:
         if self._gradients is None:
@@ -150,7 +150,7 @@ class _Trial:
         args = self._placed(Guarded(self.subject.device, POISONS[0]), layout)
         with preferring(implementation):
             got = self._differentiate(self.subject.positional(self.subject.function), args)
-        _compare(got, *self._gradients)
+        self._compare(got, *self._gradients)
 
     def _guarded_call(self, implementation: Implementation, layout: str, poison: int) -> Named:
         contract, memory = self.subject.contract, Guarded(self.subject.device, poison)
@@ -221,8 +221,13 @@ class _Trial:
             gradients = torch.autograd.grad(outputs, inputs, upstream, materialize_grads=True)
         return {f"the gradient of {names[i]}": g for i, g in zip(indices, gradients, strict=True)}
 
+    def _compare(self, got: Named, plain: Named, exact: Named) -> None:
+        for name, tensor in got.items():
+            if problem := mismatch(name, tensor, plain[name], exact[name], self._input_scale):
+                raise _Wrong(problem)
 
-def _compare(got: Named, plain: Named, exact: Named) -> None:
-    for name, tensor in got.items():
-        if problem := mismatch(name, tensor, plain[name], exact[name]):
-            raise _Wrong(problem)
+    @cached_property
+    def _input_scale(self) -> float:
+        inputs = (self.case.args[index] for index in self.case.random)
+        sizes = [float(widened(each).abs().max()) for each in inputs if each.numel()]
+        return min([1.0, *filter(None, sizes)])

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import faulthandler
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,6 +38,7 @@ def command(
     from opforge.quality.subject import subjects
     from opforge.runtime.settings import check_choice, check_environment
 
+    faulthandler.enable()
     results: list[Result] = []
 
     def report(*new: "Result") -> None:
@@ -57,6 +59,8 @@ def command(
                 verify.expect(by_name[opened.operator(name).name], check_choice(impl, "--expect"))
             )
         for subject in chosen:
+            # Said first, so that a kernel which crashes the process is named.
+            say(f"verifying {subject.operator.name} ...", stderr=True)
             report(*verify.verify(subject))
 
     passed = all(result.ok for result in results)
