@@ -19,6 +19,7 @@ X = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 9.0]])
         ({"mode": "moyenne pondérée"}, [2.0, 6.0]),
         ({"negate": True}, [-6.0, -18.0]),
         ({"limit": 7.5}, [6.0, 7.5]),
+        ({"negate": numpy.True_, "limit": torch.tensor(-7.0)}, [-7.0, -18.0]),
         ({"limit": 0}, [0.0, 0.0]),
         ({"limit": numpy.float32(7.5)}, [6.0, 7.5]),
     ],
@@ -73,6 +74,24 @@ def test_overwriting_needs_no_grad_and_distinct_elements(probe):
 
     with pytest.raises(opforge.Error, match="cannot be a broadcast view"):
         probe.step(torch.ones(1).expand(3), torch.ones(3), 1)
+
+
+def test_an_overwritten_tensor_may_be_an_input_but_not_part_of_one(probe):
+    weight = torch.ones(6)
+    with pytest.raises(opforge.Error, match="weight is overwritten and overlaps change"):
+        probe.step(weight[1:], weight[:-1], 1)
+
+    probe.step(weight, weight, 2)
+
+    assert weight.tolist() == [0.5] * 6
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(probe):
+    x = torch.ones(2, 3)
+    x.untyped_storage().resize_(0)
+
+    with pytest.raises(opforge.Error, match="the memory of x has been freed"):
+        probe.reduce_rows(x)
 
 
 def test_a_launch_only_scalar_is_no_part_of_the_key(probe):

@@ -43,6 +43,16 @@ def test_a_bad_contract_says_what_is_wrong(function, options, message):
         operator(**{"dtypes": FLOATS, **options})(function)
 
 
+@pytest.mark.parametrize("spelling", [list, tuple])
+def test_a_list_of_ints_compares_with_a_shape_however_it_is_spelt(spelling):
+    @operator(dtypes=FLOATS)
+    def expect(x: Tensor, shape: list[int]) -> Tensor:
+        opforge.require(x.shape == shape, "x must have that shape")
+        return x.like()
+
+    assert expect.infer([Tensor((4, 8), opforge.float32), spelling((4, 8))])[0].shape == (4, 8)
+
+
 def test_a_backward_rule_may_ask_only_for_what_exists():
     contract = operator(dtypes=FLOATS)(pair)
 

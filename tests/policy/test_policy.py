@@ -223,3 +223,21 @@ def test_compiled_code_follows_the_policy_of_each_run_without_recompiling(device
     with opforge.trace() as calls:
         loss.backward()
     assert ran(calls) == [f"rms_norm_backward vendor.{device}"]
+
+
+@pytest.mark.parametrize("settings", [{"strict": True}, {"deny": "reference.torch"}])
+def test_a_policy_that_rules_out_the_reference_does_so_for_derivatives_too(probe, settings):
+    with opforge.policy(**settings):
+        with pytest.raises(opforge.Error, match="no backward rule for x but through its reference"):
+            probe.window_sum(torch.ones(5, requires_grad=True), 2).sum().backward()
+        with pytest.raises(opforge.Error, match="no forward-mode derivative but"):
+            torch.func.jvp(ops.rms_norm, (X, WEIGHT), (X, WEIGHT))
+
+
+def test_pinning_a_forward_only_plugin_leaves_a_backward_pass():
+    opforge.register("rms_norm", "vendor.forward", lambda x, *_: x, platform="cpu")
+
+    with opforge.trace() as calls, opforge.policy(per_op={"rms_norm": "vendor.forward"}):
+        ops.rms_norm(X.clone().requires_grad_(), WEIGHT).sum().backward()
+
+    assert ran(calls) == ["rms_norm vendor.forward", "rms_norm_backward vendor.cpu"]

@@ -3,6 +3,7 @@
 import io
 import shutil
 
+import numpy
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -92,10 +93,12 @@ def test_inductor_can_make_the_very_first_call(device):
 
         compiled = torch.compile(lambda x, w: ops.rms_norm(x, w), fullgraph=True, dynamic=True)
         for rows, hidden in (3, 8), (5, 16):
-            x, w = (torch.randn(s, device=sys.argv[1], requires_grad=True) for s in ((rows, hidden), hidden))
+            x = torch.randn(rows, hidden, device=sys.argv[1], requires_grad=True)
+            w = x[0].detach().clone().requires_grad_()
             got, expected = compiled(x, w), torch.nn.functional.rms_norm(x, (hidden,), w, 1e-6)
             torch.testing.assert_close(got, expected)
-            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w)) for y in (got, expected)))
+            gradients = [torch.autograd.grad(y.sum(), (x, w)) for y in (got, expected)]
+            torch.testing.assert_close(*gradients)
         print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     """
     assert python(program, device).stdout == "1\n"
@@ -169,3 +172,21 @@ def test_two_projects_of_one_name_stay_apart_when_compiled(scaffold, tmp_path):
     )
 
     assert [result.item() for result in both(torch.ones(1))] == [2, 0]
+
+
+def test_a_compiled_jvp_keeps_the_operators_tangent():
+    x, weight = torch.randn(2, 8)
+
+    def tangent(t):
+        return torch.func.jvp(lambda u: u + ops.rms_norm(u, weight), (t,), (weight,))[1]
+
+    torch.testing.assert_close(torch.compile(tangent, backend="aot_eager")(x), tangent(x))
+
+
+def test_numpys_numbers_work_when_compiled(probe):
+    x, eps, width = torch.randn(8), 1 / numpy.sqrt(4), numpy.int64(3)
+
+    def program(t):
+        return probe.window_sum(ops.rms_norm(t, t, eps), width)
+
+    torch.testing.assert_close(torch.compile(program, backend="aot_eager")(x), program(x))

@@ -1,16 +1,20 @@
 """Runs a project's Python files, afresh for each load and without writing beside them."""
 
+import hashlib
 import importlib.machinery
 import importlib.util
 import itertools
 import sys
 import threading
 import traceback
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from opforge.errors import Error
 
+_PREFIX = "_opforge_project_"
 _serial = itertools.count()
 
 
@@ -21,13 +25,36 @@ class _SourceOnly(importlib.machinery.SourceFileLoader):
         raise OSError
 
 
+class _Finder:
+    """Gives the same loader to what a project's files import from one another."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Any, target: Any = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if not name.startswith(_PREFIX):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = _SourceOnly(name, spec.origin)
+        return spec
+
+
 class Modules:
     """A private package rooted at a folder, in which relative imports work."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._name = f"_opforge_project_{next(_serial)}"
+        self._name = f"{_PREFIX}{next(_serial)}"
         self._lock = threading.RLock()
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of every Python file in the package."""
+        sources = [path.read_bytes() for path in sorted(self._root.rglob("*.py")) if path.is_file()]
+        return hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
 
     def load(self, path: Path) -> ModuleType:
         with self._lock:

@@ -113,8 +113,10 @@ class Contract:
             result = self.invoke(self.function, self.planned(values))
         except Unmet as unmet:
             raise self.refusal(str(unmet), values) from None
-        except (IndexError, ValueError) as error:  # Such as x.shape[-1] of a scalar tensor.
-            raise self.refusal(f"the shapes do not fit its contract ({error})", values) from error
+        except (IndexError, ValueError, ArithmeticError) as error:  # Such as a scalar's shape[-1].
+            raise self.refusal(
+                f"the arguments do not fit its contract ({error})", values
+            ) from error
         outputs = result if isinstance(result, tuple) else () if result is None else (result,)
         if len(outputs) != len(self.outputs):
             raise Error(f"{self.name} declares {len(self.outputs)} outputs but returned {result!r}")
@@ -130,10 +132,14 @@ class Contract:
         return outputs
 
     def planned(self, values: Sequence[Any]) -> Sequence[Any]:
-        """The values that checks and plans may depend on: launch-only ones become None."""
-        if not self._launch_only:
-            return values
-        return [None if i in self._launch_only else value for i, value in enumerate(values)]
+        """The values that checks and plans may depend on: launch-only ones become None.
+
+        A list becomes a tuple, so that it compares with a shape however the caller spelt it.
+        """
+        return [
+            None if i in self._launch_only else tuple(value) if type(value) is list else value
+            for i, value in enumerate(values)
+        ]
 
     def describe(self, values: Sequence[Any]) -> str:
         return ", ".join(

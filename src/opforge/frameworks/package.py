@@ -11,6 +11,7 @@ from typing import Any
 
 from opforge.build.project import LIBRARY_ROOT, Project, open_package, open_project
 from opforge.errors import Error, suggestion
+from opforge.frameworks.imports import after_import
 from opforge.runtime import registry
 from opforge.runtime.selection import Choice
 
@@ -41,8 +42,12 @@ def export(package: str) -> None:
     root = Path(next(iter(module.__path__))).resolve()
     if root == LIBRARY_ROOT:
         _Exports(module, registry.library())
-    else:
-        _Exports(module, registry.enrol(open_package(package.replace(".", "_"), root)))
+        return
+    # A subpackage is part of its top package's project, whose settings and wheel it shares.
+    top, *inner = package.split(".")
+    operators = registry.enrol(open_package(top, root.parents[len(inner) - 1] if inner else root))
+    inside = {name: op for name, op in operators.items() if root in op.folder.path.parents}
+    _Exports(module, inside)
 
 
 def which(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
@@ -56,6 +61,14 @@ def which(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
         )
     choice: Choice = binding.which(*args, **kwargs)
     return choice
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing a file from an operator's folder must not put that folder in its place."""
+        folders = value.__dict__.get("__path__", ()) if isinstance(value, ModuleType) else ()
+        if not any(Path(folder, "op.py").exists() for folder in folders):
+            super().__setattr__(name, value)
 
 
 class _Exports:
@@ -72,7 +85,15 @@ class _Exports:
             vars(module).pop(name, None)
         vars(module).update(__getattr__=self._find, __dir__=self._names)
         vars(module).setdefault("__all__", list(operators))
+        module.__class__ = _Package
         if "torch" in sys.modules:
+            self._bind_all()
+        else:
+            after_import("torch", self._bind_unless_importing)
+
+    def _bind_unless_importing(self) -> None:
+        """If our own adapter is what imports PyTorch, it is only half there."""
+        if f"{__package__}.torch" not in sys.modules:
             self._bind_all()
 
     def _names(self) -> list[str]:

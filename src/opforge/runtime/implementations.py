@@ -1,6 +1,5 @@
 """The kinds of implementation. Each accepts a call with a plan, or declines it with a reason."""
 
-import importlib.util
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +23,7 @@ from opforge.runtime.adapter import (
     View,
     fresh,
 )
+from opforge.runtime.declarations import Declarations, missing_package, read_declarations
 from opforge.runtime.kernel import Kernel, load_kernel, parameter_kinds
 
 REFERENCE = "reference.torch"
@@ -129,15 +129,23 @@ class Native(Implementation):
 
 
 class Python(Implementation):
-    """A module, or any object, with `launch` or a function named after the operator."""
+    """A file, or any object, with `launch` or a function named after the operator."""
 
-    def __init__(self, folder: OperatorFolder, identifier: str, load: Callable[[], Any]) -> None:
+    _needs: tuple[str, ...] = ("torch",)
+
+    def __init__(self, folder: OperatorFolder, identifier: str, source: Path | object) -> None:
         super().__init__(folder, identifier)
-        self._load = load
+        self._source = source
 
     @cached_property
     def module(self) -> Any:
-        return self._load()
+        source = self._source
+        return self.folder.module(source.name) if isinstance(source, Path) else source
+
+    @cached_property
+    def _declared(self) -> Declarations:
+        source = self._source
+        return read_declarations(source) if isinstance(source, Path) else Declarations(None, ())
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -151,9 +159,10 @@ class Python(Implementation):
 
     @cached_property
     def platform_names(self) -> Sequence[str]:
-        # Only a vendor's file is opened for this, so that MindSpore never imports the others.
-        declared = getattr(self.module, "PLATFORMS", ()) if self.kind == "vendor" else ()
-        return [platforms.get(name).name for name in declared]
+        if self.kind != "vendor":
+            return ()
+        names: Any = self._declared.platforms or getattr(self.module, "PLATFORMS", ())
+        return [platforms.get(name).name for name in ([names] if isinstance(names, str) else names)]
 
     def why_not_on(self, device: Device) -> str | None:
         if device.framework != "torch":
@@ -161,9 +170,15 @@ class Python(Implementation):
         return super().why_not_on(device)
 
     def why_unavailable(self) -> str | None:
-        return _missing("torch")
+        return self._absence
+
+    @cached_property
+    def _absence(self) -> str | None:
+        return missing_package(*self._needs, *self._declared.packages)
 
     def prepare(self, call: Call) -> Prepared | str:
+        if self._absence:
+            return self._absence
         contract, module = self.folder.contract, self.module
         launch = getattr(module, "launch", None)
         copies = _copies(contract, call, getattr(module, "STRIDED", False)) if launch else []
@@ -177,44 +192,28 @@ class Python(Implementation):
 
 
 class Triton(Python):
+    _needs = ("torch", "triton")
+
     def why_not_on(self, device: Device) -> str | None:
         if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             return "needs an accelerator, and the tensors are on cpu"
         return super().why_not_on(device)
 
-    def why_unavailable(self) -> str | None:
-        return _missing("torch") or _missing("triton")
-
-    def prepare(self, call: Call) -> Prepared | str:
-        return self._absence or super().prepare(call)
-
-    @cached_property
-    def _absence(self) -> str | None:
-        return self.why_unavailable()
-
 
 def own_implementations(folder: OperatorFolder) -> Iterator[Implementation]:
     """What an operator's folder holds, in the default order."""
-
-    def loader(name: str) -> Callable[[], Any]:
-        return lambda: folder.module(name)
-
     for platform in platforms.known().values():
         if libraries.has_kernel(folder, platform):
             yield Native(folder, f"vendor.{platform.name}", platform)
     names = sorted(os.listdir(folder.path))
     for kind in ("vendor", "portable"):
         if kind == "portable" and "portable.py" in names:
-            yield Triton(folder, TRITON, loader("portable.py"))
+            yield Triton(folder, TRITON, folder.path / "portable.py")
         for name in names:
             if name.startswith(f"{kind}_") and name.endswith(".py"):
-                yield Python(folder, name[:-3].replace("_", ".", 1).lower(), loader(name))
+                yield Python(folder, name[:-3].replace("_", ".", 1).lower(), folder.path / name)
     if "reference.py" in names:
-        yield Python(folder, REFERENCE, loader("reference.py"))
-
-
-def _missing(package: str) -> str | None:
-    return None if importlib.util.find_spec(package) else f"{package} is not installed"
+        yield Python(folder, REFERENCE, folder.path / "reference.py")
 
 
 def _allocations(contract: Contract, call: Call) -> list[View]:

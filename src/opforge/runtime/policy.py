@@ -31,8 +31,18 @@ class Policy:
             orders = dict(self.per_op)
             for bare in (name.lower(), name.lower().removesuffix(_BACKWARD)):
                 if order := orders.get(f"{package.lower()}::{bare}") or orders.get(bare):
-                    return order
+                    if bare == name.lower():
+                        return order
+                    # A plugin may supply only the forward pass, so each id is followed by its kind.
+                    widened = (each for choice in order for each in (choice, choice.split(".")[0]))
+                    return tuple(dict.fromkeys(widened))
         return (*self.prefer, *KINDS)
+
+    def why_no_derivative(self, package: str, name: str, reference: Implementation) -> str | None:
+        """Why PyTorch may not differentiate the reference, where there is no rule to use."""
+        if self.strict and not matches(reference, self.order(package, name)[0]):
+            return "the policy is strict, and the reference is not its first choice"
+        return self.why_barred(reference)
 
     def why_barred(self, implementation: Implementation) -> str | None:
         if not self.deny and not self.allow:

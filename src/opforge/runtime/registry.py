@@ -119,6 +119,8 @@ def register(
     platform: where it runs. Native code and vendor functions need one.
     plan: for a function: is given the arguments' descriptions, and returns a reason to decline.
     """
+    if not all(isinstance(name, str) for name in (op, impl, platform or "")):
+        raise Error("register takes the operator, the id and the platform as one name each")
     package, _, name = (part.strip().lower() for part in op.rpartition("::"))
     full_name, known = f"{package}::{name}" if package else name, operator_names()
     if full_name not in known and (not package or package in map(str.lower, _packages)):
@@ -141,7 +143,7 @@ def register(
 
         def make(folder: OperatorFolder) -> Implementation:
             module = SimpleNamespace(**{folder.name: source}, plan=plan, PLATFORMS=names)
-            return Python(folder, identifier, lambda: module)
+            return Python(folder, identifier, module)
     else:
         file = Path(source).resolve()
         if not file.is_file():

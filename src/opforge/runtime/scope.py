@@ -54,6 +54,8 @@ def entered(scope: Scope) -> Iterator[None]:
 
 def resumed(forward: Scope) -> contextlib.AbstractContextManager[None]:
     """A forward call's scope, for its backward pass. Traces that are open now see that too."""
+    if forward is current.get():
+        return contextlib.nullcontext()
     traces = {id(calls): calls for calls in (*forward.traces, *current.get().traces)}
     return entered(forward._replace(traces=tuple(traces.values())))
 

@@ -10,7 +10,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from opforge.contract.backward import gradient_names
 from opforge.errors import Error
-from opforge.frameworks.torch.host import forward_mode_active
+from opforge.frameworks.torch.host import forward_mode_possible
 from opforge.frameworks.torch.runners import as_result, as_tuple
 from opforge.runtime import scope
 from opforge.runtime.implementations import REFERENCE
@@ -48,8 +48,9 @@ class Gradients:
         return self._node.apply(*args, run)
 
     def has_tangent(self, args: Sequence[Any]) -> bool:
-        return forward_mode_active() and any(
-            args[index] is not None and forward_ad.unpack_dual(args[index]).tangent is not None
+        return forward_mode_possible() and any(
+            args[index] is not None
+            and forward_ad.unpack_dual(args[index], level=0).tangent is not None
             for index in self._contract.tensors
         )
 
@@ -60,9 +61,12 @@ class Gradients:
             raise Error(
                 f"{name} has no {purpose}", fix=f"add {self._operator.folder.path}/reference.py"
             )
+        policy, package = scope.current.get().policy, self._operator.package
+        if reason := policy.why_no_derivative(package, name, self._operator.own[-1]):
+            raise Error(f"{name} has no {purpose} but through its reference", found=reason)
         outputs = as_tuple(self._contract.invoke(reference, args))
         if not torch._guards.detect_fake_mode(outputs):
-            scope.current.get().record(scope.Record(name, self._operator.package, REFERENCE))
+            scope.current.get().record(scope.Record(name, package, REFERENCE))
         return outputs
 
     def with_tangents(self, args: Sequence[Any]) -> Any:

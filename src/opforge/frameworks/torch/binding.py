@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract
+from opforge.contract.signature import Kind
 from opforge.errors import Error
 from opforge.frameworks.torch import host, transforms
 from opforge.frameworks.torch.autograd import Gradients
-from opforge.frameworks.torch.calls import describe_call, plain_arguments
+from opforge.frameworks.torch.calls import describe_call, plain_arguments, require_memory
 from opforge.frameworks.torch.devices import place_of
 from opforge.frameworks.torch.registered import Registered
 from opforge.frameworks.torch.runners import as_callable, make_runner
@@ -22,10 +23,10 @@ from opforge.runtime.registry import Operator
 
 # Dynamo cannot trace the compiled caller, and any *args wrapper would double the cost of a call.
 _FUNCTION = """
-def make(_opforge_compiling, _opforge_registered, _opforge_call):
+def make(_opforge_compiling, _opforge_number, _opforge_registered, _opforge_call):
     def {name}({parameters}):
         if _opforge_compiling():
-            return _opforge_registered({arguments}){pick}
+            return _opforge_registered({converted}){pick}
         return _opforge_call({arguments}){pick}
     return {name}
 """
@@ -52,8 +53,7 @@ class Binding:
         self._front: Any = front and getattr(front, operator.name, None)
         if front and not callable(self._front):
             raise Error(f"{front.__file__} does not define {operator.name}(op, ...)")
-        self.function = functools.partial(self._front, self.direct) if front else self.direct
-        self.function.__name__, self.function.__doc__ = operator.name, self.direct.__doc__
+        self.function = _with_front(self._front, self.direct) if front else self.direct
         self.function._opforge_binding = self
 
     def which(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,8 @@ class Binding:
         bound = inspect.signature(self.direct).bind(*args, **kwargs)
         bound.apply_defaults()
         values = plain_arguments(self.contract, list(bound.arguments.values()))
-        if torch.is_autocast_enabled(values[self.contract.leading].device.type):
+        kind = values[self.contract.leading].device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             values = transforms.autocast(self.contract, values)
         values = [value.resolve_neg() if torch.is_tensor(value) else value for value in values]
         call, place = describe_call(self.contract, values)
@@ -93,10 +94,29 @@ class Binding:
         if not place.is_current():
             with place.made_current():
                 return self._run(*values)
+        require_memory(self.contract, values)
         runner, record, _, _ = self._choose(*values)
         result = as_callable(runner)(*values)
         scope.current.get().record(record)
         return result
+
+
+def _number(value: Any) -> Any:
+    """Dynamo would pass one of NumPy's numbers as a tensor."""
+    if value is None or type(value) in (int, float, bool, str):
+        return value
+    return (
+        value if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else value.item()
+    )
+
+
+def _with_front(front: Callable[..., Any], direct: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return front(direct, *args, **kwargs)
+
+    functools.update_wrapper(function, direct)
+    function.__wrapped__ = functools.partial(front, direct)  # type: ignore[attr-defined]
+    return function
 
 
 def _thin_function(contract: Contract, module: str, registered: Any, call: Any) -> Any:
@@ -107,11 +127,15 @@ def _thin_function(contract: Contract, module: str, registered: Any, call: Any) 
         name=contract.name,
         parameters=", ".join([*positional, "*", *keywords] if keywords else positional),
         arguments=", ".join(contract.names),
+        converted=", ".join(
+            f"_opforge_number({p.name})" if p.kind in (Kind.INT, Kind.FLOAT, Kind.BOOL) else p.name
+            for p in contract.parameters
+        ),
         pick="" if count == len(contract.outputs) else "[0]" if count == 1 else f"[:{count}]",
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, f"<opforge {contract.name}>", "exec"), namespace)
-    function = namespace["make"](torch.compiler.is_dynamo_compiling, registered, call)
+    function = namespace["make"](torch.compiler.is_dynamo_compiling, _number, registered, call)
     for attribute in ("__doc__", "__defaults__", "__kwdefaults__"):
         setattr(function, attribute, getattr(contract.function, attribute))
     function.__module__, function.__qualname__ = module, contract.name

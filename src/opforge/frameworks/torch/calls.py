@@ -25,7 +25,7 @@ def plain_arguments(contract: Contract, args: Sequence[Any]) -> list[Any]:
                 ):
                     raise _refusal(contract, f"{parameter.name} must be a dense tensor", args)
             elif not _is_symbolic(value):
-                value = parameter.plain(value)
+                value = parameter.plain(_unboxed(value))
         except TypeError:
             problem = f"{parameter.name} must be {parameter.type_name}, not {type(value).__name__}"
             raise _refusal(contract, problem, args) from None
@@ -64,6 +64,20 @@ def describe_call(contract: Contract, args: Sequence[Any]) -> tuple[Call, Place]
             problem = f"{contract.names[index]} is overwritten, so it cannot be a broadcast view"
             raise _refusal(contract, problem, args)
     return Call(values, contract.infer(values), place.device), place
+
+
+def require_memory(contract: Contract, args: Sequence[Any]) -> None:
+    for index in contract.tensors:
+        tensor = args[index]
+        if tensor is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise _refusal(contract, f"the memory of {contract.names[index]} has been freed", args)
+
+
+def _unboxed(value: Any) -> Any:
+    """The number in a NumPy scalar or a CPU tensor of no axes, if reading it loses nothing."""
+    if isinstance(value, torch.Tensor) and (value.requires_grad or not value.is_cpu):
+        return value
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def _is_symbolic(value: Any) -> bool:

@@ -19,6 +19,15 @@ def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def forward_mode_possible() -> bool:
+    """A traced graph enters a dual level without telling Python."""
+    return (
+        forward_mode_active()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
 @functools.cache
 def attach() -> None:
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):

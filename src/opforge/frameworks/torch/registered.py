@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 
+from opforge.build.modules import Modules
 from opforge.contract import Contract
 from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
+from opforge.errors import Error
 from opforge.frameworks.torch import transforms
 from opforge.frameworks.torch.autograd import Gradients
 from opforge.runtime.registry import Operator
@@ -26,6 +28,7 @@ class Registered:
     contract: Contract
     run: Callable[..., Any]
     gradients: Gradients
+    modules: Modules
 
     @classmethod
     def of(cls, operator: Operator, run: Callable[..., Any], gradients: Gradients) -> "Registered":
@@ -39,6 +42,7 @@ class Registered:
             cls._all[key] = cls(_free_namespace(operator.package, contract.name), contract)
         registered = cls._all[key]
         registered.contract, registered.run, registered.gradients = contract, run, gradients
+        registered.modules = operator.folder.project.modules
         return registered
 
     def __init__(self, namespace: str, contract: Contract) -> None:
@@ -47,7 +51,10 @@ class Registered:
             tags += [torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe]
         self._library = library = torch.library.Library(namespace, "FRAGMENT")
         library.define(schema(contract), tags=tags)
-        self.op = getattr(getattr(torch.ops, namespace), name).default
+        packet = getattr(getattr(torch.ops, namespace), name)
+        if not isinstance(packet, torch._ops.OpOverloadPacket):
+            raise Error(f"PyTorch keeps the name {name!r} for itself", fix="rename the operator")
+        self.op = packet.default
         library.impl(name, self._compute, "CompositeExplicitAutograd")
         library.impl(name, self._autograd, "Autograd", with_keyset=True)
         for key in _AUTOCAST_KEYS:
@@ -63,6 +70,11 @@ class Registered:
         return self.run(*self._whole(args))
 
     def _fake(self, *args: Any) -> Any:
+        # PyTorch's caches know an operator by name, and would keep a backward rule from before an
+        # edit. This runs before they are asked, on the thread that asks them.
+        tag = torch.compiler.config.cache_key_tag
+        if (digest := self.modules.digest) not in tag:
+            torch.compiler.config.cache_key_tag = f"{tag} opforge:{digest}"
         return transforms.fake(self.contract, self._whole(args))
 
     def _vmap(self, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:
@@ -118,7 +130,9 @@ def _default(parameter: Parameter) -> str:
     value = parameter.plain(parameter.default)
     if isinstance(value, str):
         return f'="{value}"' if value.isascii() and value.isidentifier() else ""
-    return "" if repr(value) in ("inf", "-inf", "nan") else f"={value!r}"
+    if isinstance(value, float) and not (value == 0 or 1e-300 < abs(value) < 1e300):
+        return ""
+    return f"={value!r}"
 
 
 def _free_namespace(package: str, name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract, Tensor, uint8
-from opforge.errors import KernelError
+from opforge.errors import ArgumentError, KernelError
 from opforge.frameworks.torch.devices import TORCH_DTYPES, Place, own_dtype
 from opforge.runtime.adapter import (
     Call,
@@ -86,6 +86,8 @@ def _careful_runner(contract: Contract, impl: str, launch: Runner, copies: list[
     bounded = [contract.outputs.index(name) for name in contract.bounded]
 
     def run(*args: Any) -> Any:
+        for index in contract.overwritten:
+            _refuse_overlap(contract, args, index)
         values = list(args)
         for index in copies:
             values[index] = _fresh_copy(args[index])
@@ -108,6 +110,23 @@ def _careful_runner(contract: Contract, impl: str, launch: Runner, copies: list[
         return as_result(results[:count])
 
     return run
+
+
+def _refuse_overlap(contract: Contract, args: Sequence[Any], written: int) -> None:
+    """As PyTorch does: only for contiguous tensors, and the very same memory is allowed."""
+    spans = {
+        index: (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+        for index in contract.tensors
+        if (tensor := args[index]) is not None and tensor.is_contiguous() and tensor.numel()
+    }
+    if own := spans.get(written):
+        for index, span in spans.items():
+            if span != own and span[0] < own[1] and own[0] < span[1]:
+                names = contract.names
+                raise ArgumentError(
+                    f"{contract.name}: {names[written]} is overwritten and overlaps {names[index]}",
+                    fix=f"pass {names[index]}.clone()",
+                )
 
 
 def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -102,6 +102,8 @@ def autocast(contract: Contract, args: Sequence[Any]) -> list[Any]:
     else:
         target = torch.float32
     if own_dtype(target) not in contract.dtypes:
+        if own_dtype(torch.float32) not in contract.dtypes:
+            return values
         target = torch.float32
     for index in shared:
         if index not in overwritten:
