@@ -269,6 +269,20 @@ def test_the_contract_refuses_bad_arguments(mode, weight, eps, message):
         run(mode, forward, normal(2, 8), weight)
 
 
+def test_a_repeated_call_tells_equal_looking_arguments_apart():
+    x = ms.Tensor(normal(2, 3))
+    for _ in range(2):
+        close(as_numpy(probe.window_sum(x[0], 1)), normal(2, 3)[0])
+        for zero in (0.0, -0.0):
+            result, _ = probe.reduce_rows(abs(x), limit=zero)
+            assert np.signbit(as_numpy(result)[0]) == np.signbit(zero)
+    for wrong in (True, 1.0, [1], ms.Tensor(1)):
+        with pytest.raises(opforge.Error, match="width must be int"):
+            probe.window_sum(x[0], wrong)
+    with pytest.raises(opforge.Error, match="x must be float32"):
+        probe.window_sum(x[0].astype(ms.float64), 1)
+
+
 @every_mode
 def test_a_missing_or_declining_kernel_raises(mode):
     def no_kernel(x):

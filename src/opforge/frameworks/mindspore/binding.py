@@ -80,7 +80,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
 
     def __call__(self, *args: Any) -> Any:
         if not jit_context():
-            return self._eager(*args)
+            return self._eager.call(args)
         # jit(capture_mode="trace") records what runs, and needs an operator with a gradient.
         return self._node(eager_values(self._contract, args))(*args)
 

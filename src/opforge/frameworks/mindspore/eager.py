@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,12 +15,16 @@ from opforge.contract import Contract, Tensor
 from opforge.contract.backward import gradient_names
 from opforge.contract.signature import Kind
 from opforge.frameworks.mindspore import bridge, gradients
-from opforge.frameworks.mindspore.calls import eager_values
+from opforge.frameworks.mindspore.calls import MINDSPORE_DTYPES, eager_values
 from opforge.frameworks.mindspore.choice import choose
 from opforge.runtime import registry, scope
 
 MAX_PREPARED = 1024
 """For each operator. The oldest go first."""
+
+# What calling a Custom comes to, less four Python frames.
+_run = _pynative_executor._executor.run_op_async
+_requires_grad = _pynative_executor._executor.requires_grad
 
 _one_at_a_time = threading.RLock()
 """Two threads that call one custom operator at once can be given each other's inputs."""
@@ -31,6 +36,8 @@ class Prepared(NamedTuple):
     custom: Any
     script: Any
     inputs: list[int]
+    tensors: Callable[[Sequence[Any]], Sequence[Any]]
+    """Picks the inputs out of the arguments."""
     differentiable: list[str]
     record: scope.Record
 
@@ -38,25 +45,41 @@ class Prepared(NamedTuple):
 class Eager:
     def __init__(self, operator: registry.Operator, ops: ModuleType) -> None:
         self.operator = operator
-        self.contract = operator.folder.contract
+        self.contract = contract = operator.folder.contract
         self.ops = ops
         self._prepared: dict[Any, Prepared] = {}
+        self._key = _key_function(contract)
+        self._plain = not (
+            contract.overwritten
+            or contract.bounded
+            or any(parameter.launch_only for parameter in contract.parameters)
+        )
 
-    def __call__(self, *args: Any) -> Any:
-        contract, here = self.contract, scope.current.get()
+    def call(self, args: Sequence[Any]) -> Any:
+        """A plain call that has been seen before does as little as it can."""
+        here = scope.current.get()
+        key = self._key(here.policy_key, len(registry.additions), *args)
+        prepared = self._prepared.get(key)
+        if prepared is None or not self._plain or _requires_grad():
+            return self._call_in_full(key, here, args)
+        with _one_at_a_time:
+            made = _run(prepared.custom, "Custom", (prepared.script, *prepared.tensors(args)))
+        if here.traces:
+            here.record(prepared.record)
+        return made[: len(self.contract.returned)] if type(made) is tuple else (made,)
+
+    def _call_in_full(self, key: Any, here: scope.Scope, args: Sequence[Any]) -> Any:
+        contract = self.contract
         values = eager_values(contract, args)
-        planned = map(_key, contract.parameters, values)
-        key = (here.policy_key, len(registry.additions), *planned)
         prepared = self._prepared.get(key) or self._prepare(key, values, here)
-        args = tuple(a if type(v) is Tensor else v for a, v in zip(args, values, strict=True))
-
+        args = [a if type(v) is Tensor else v for a, v in zip(args, values, strict=True)]
         for index in contract.overwritten:
             if values[index] and not _is_whole(args[index]):
                 name = contract.names[index]
                 problem = f"{name} is overwritten, and MindSpore cannot write through such a view"
                 raise contract.refusal(problem, values)
 
-        if prepared.differentiable and _pynative_executor.requires_grad():
+        if prepared.differentiable and _requires_grad():
             results = _recorded(self, prepared, args)
         else:
             results = self.launch(prepared, args)
@@ -77,7 +100,7 @@ class Eager:
             for index in prepared.inputs
         ]
         with _one_at_a_time:
-            made = prepared.custom(prepared.script, *inputs)
+            made = _run(prepared.custom, "Custom", (prepared.script, *inputs))
         results = [*made] if isinstance(made, tuple) else [made]
         for name in contract.bounded:
             index, length = contract.outputs.index(name), results.pop(len(contract.outputs))
@@ -88,10 +111,12 @@ class Eager:
         operator, contract = self.operator, self.contract
         kernel, outputs = choose(operator, values, here.policy)
         results = bridge.results(contract, values, outputs)
+        inputs = bridge.input_indices(contract, values)
         prepared = Prepared(
             _custom_operator(tuple((each.shape, each.dtype) for each in results)),
             bridge.make_script(contract, values, outputs, [kernel]),
-            bridge.input_indices(contract, values),
+            inputs,
+            itemgetter(*inputs) if len(inputs) > 1 else itemgetter(slice(inputs[0], inputs[0] + 1)),
             gradients.differentiable(contract, values),
             scope.Record(operator.name, operator.package, kernel.id),
         )
@@ -107,10 +132,24 @@ def _is_whole(tensor: Any) -> bool:
     return not size or bool(tensor.is_contiguous() and tensor.untyped_storage().nbytes() == size)
 
 
-def _key(parameter: Any, value: Any) -> Any:
-    if type(value) is Tensor:
-        return value.shape, value.dtype
-    return value is None if parameter.launch_only else repr(value)  # -0.0 is not 0.0.
+def _key_function(contract: Contract) -> Any:
+    """Gives all that a choice depends on, from arguments that have not been checked yet."""
+    parts = []
+    for index, parameter in enumerate(contract.parameters):
+        arg = f"a{index}"
+        if parameter.kind is Kind.TENSOR:
+            # A dtype's own hash is slow, so those that stay alive are known by their address.
+            known = f"({arg}._shape, dtypes.get(id({arg}._dtype)) or str({arg}.dtype))"
+            parts.append(f"{known} if isinstance({arg}, tensor) else type({arg})")
+        elif parameter.launch_only:
+            parts.append(f"{arg} is None")
+        else:
+            # Equality alone would take -0.0 for 0.0, and True for 1.
+            parts.append(f"{arg} if type({arg}) is float and {arg} else (type({arg}), repr({arg}))")
+    names = ", ".join(f"a{index}" for index in range(len(parts)))
+    source = f"lambda policy, additions, {names}: (policy, additions, {', '.join(parts)})"
+    dtypes = {id(theirs): ours.name for ours, theirs in MINDSPORE_DTYPES.items()}
+    return eval(source, {"tensor": ms.Tensor, "dtypes": dtypes})
 
 
 @functools.lru_cache(MAX_PREPARED)
