@@ -109,7 +109,8 @@ def test_a_build_killed_midway_leaves_nothing_in_the_way(scaffold, cache, tmp_pa
     reached = tmp_path / "reached"
     script = f"""
         c++ "$@" || exit
-        case "$*" in *-shared*) [ -e {reached} ] || {{ : > kernel.so; : > {reached}; sleep 600; }};; esac
+        case "$*" in *-shared*) ;; *) exit;; esac
+        [ -e {reached} ] || {{ : > kernel.so; : > {reached}; sleep 600; }}
     """
     monkeypatch.setenv("CXX", str(wrapper(tmp_path, script)))
     with _start_build(scaffold) as builder:

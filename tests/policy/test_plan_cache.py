@@ -193,7 +193,7 @@ def test_state_is_freed_exactly_once_under_eviction_from_eight_threads(tmp_path)
             "PYTHONPATH": tmp_path,
             "PYTHONMALLOC": "malloc",
             "LD_PRELOAD": " ".join(runtimes),
-            "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leak on purpose. Counts cover ours.
+            "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leak. The counts cover ours.
             "CXX": " ".join(["g++", *sanitize]),
             "OPFORGE_PLAN_CACHE_SIZE": 2,
         },

@@ -98,7 +98,8 @@ def test_the_environment_reaches_a_package_that_loads_later(scaffold):
     env = {"OPFORGE_PREFER": "reference", "OPFORGE_PER_OP": "myops::scale_add=reference"}
 
     assert python(program, scaffold, env=env | {"OPFORGE_PLAN_CACHE_SIZE": "0"}).stdout == (
-        "reference.torch reference.torch vendor.cpu CacheInfo(hits=0, misses=3, size=0, capacity=0)\n"
+        "reference.torch reference.torch vendor.cpu "
+        "CacheInfo(hits=0, misses=3, size=0, capacity=0)\n"
     )
 
 

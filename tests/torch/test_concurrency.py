@@ -36,7 +36,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
                 os._exit(0 if agrees() else 1)
             return os.waitpid(child, 0)[1] == 0
 
-        print(in_child(), agrees(), in_child())  # Before the parent has imported opforge, and after.
+        print(in_child(), agrees(), in_child())  # Before the parent imports opforge, and after.
     """
     assert python(program).stdout == "True True True\n"
 

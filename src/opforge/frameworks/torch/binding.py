@@ -50,7 +50,7 @@ class Binding:
         self.direct = _thin_function(self.contract, ops.__name__, self._op, site.call)
         """Takes the contract's own parameters."""
         front = operator.folder.module("front.py")
-        self._front: Any = front and getattr(front, operator.name, None)
+        self._front: Any = getattr(front, operator.name, None)
         if front and not callable(self._front):
             raise Error(f"{front.__file__} does not define {operator.name}(op, ...)")
         self.function = _with_front(self._front, self.direct) if front else self.direct

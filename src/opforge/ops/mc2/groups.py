@@ -1,7 +1,7 @@
 """Process groups, which an operator knows by name."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def describe(group: Any) -> tuple[str | None, int, int]:
 
 
 def named(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
 def one_for_each_rank(rows: Sequence[int], size: int) -> list[int]:
@@ -55,7 +55,8 @@ class _Sum(torch.autograd.Function):
 
 
 def summed(part: torch.Tensor, group: str | None) -> torch.Tensor:
-    return part if group is None else _Sum.apply(part, group)  # type: ignore[no-any-return]
+    apply: Callable[..., torch.Tensor] = _Sum.apply
+    return part if group is None else apply(part, group)
 
 
 def gathered(shard: torch.Tensor, group: str | None, rows: list[int], rank: int) -> torch.Tensor:
