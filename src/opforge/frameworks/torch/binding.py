@@ -53,7 +53,7 @@ class Binding:
         self._front: Any = getattr(front, operator.name, None)
         if front and not callable(self._front):
             raise Error(f"{front.__file__} does not define {operator.name}(op, ...)")
-        self.function = _with_front(self._front, self.direct) if front else self.direct
+        self.function = _with_front(self._front, self.direct) if self._front else self.direct
         self.function._opforge_binding = self
 
     def which(self, *args: Any, **kwargs: Any) -> Any:
