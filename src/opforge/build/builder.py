@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from opforge import deps, platforms
+from opforge import platforms
 from opforge.build.cache import Slot
 from opforge.build.compile import compile_into
 from opforge.build.jobs import free_memory_bytes, job_count
@@ -57,8 +57,14 @@ class Builder:
         contract = folder.contract  # A broken op.py is a failure even where there is no compiler.
         options = folder.options(platform)
         compiler = self.compiler(platform)
-        recipes = folder.project.settings.sections.get("deps", {})
-        dependencies = [deps.locate(name, recipes) for name in options.needs]
+        dependencies = []
+        if options.needs:
+            from opforge import (
+                deps,
+            )  # A tenth of a cached build's time, and most kernels need none.
+
+            recipes = folder.project.settings.sections.get("deps", {})
+            dependencies = [deps.locate(name, recipes) for name in options.needs]
         return make_recipe(contract, source, compiler, options, archs, dependencies)
 
     def make(self, recipe: Recipe) -> Outcome:

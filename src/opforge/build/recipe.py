@@ -12,14 +12,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from opforge import deps
 from opforge.build.header import generate_header
 from opforge.build.settings import BuildOptions
 from opforge.contract import Contract
 from opforge.errors import Error
 from opforge.platforms import Platform, Toolchain
 from opforge.platforms.tools import ask
+
+if TYPE_CHECKING:
+    from opforge.deps import Dependency
 
 INCLUDE = Path(__file__).resolve().parents[1] / "include"
 DEPFILE, OBJECT, LIBRARY = "kernel.d", "kernel.o", "kernel.so"
@@ -76,7 +79,7 @@ def make_recipe(
     compiler: Compiler,
     options: BuildOptions,
     archs: Sequence[str] = (),
-    dependencies: Sequence[deps.Dependency] = (),
+    dependencies: Sequence["Dependency"] = (),
 ) -> Recipe:
     platform, toolchain = compiler.platform, compiler.toolchain
     chosen = parse_archs(platform, archs or options.archs) or compiler.default_archs
