@@ -12,9 +12,10 @@ namespace simd = opforge::simd;
 struct Term {
   int32_t lane[simd::max_lanes];
   float weight[simd::max_lanes];
-  int32_t window;  // The first input column that it loads.
-  int32_t column;  // The first output column that it adds to.
-  bool last;       // For this output vector.
+  int32_t window;    // The first input column that it loads.
+  int32_t column;    // The first output column that it adds to.
+  bool last;         // For this output vector.
+  bool starts_four;  // It and the next three are each all of one of four adjacent vectors.
 };
 
 struct Sources {
@@ -49,7 +50,7 @@ inline int make_terms(const Sources& sources, int width, int lanes, Term* terms)
     const int column = opforge::clamp(start, 0, width - lanes);
     const int32_t* from = sources.column + column;
     for (unsigned open = (1u << lanes) - 1; open != 0;) {
-      Term& term = terms[count++] = Term{{}, {}, width - lanes, column, false};
+      Term& term = terms[count++] = Term{{}, {}, width - lanes, column, false, false};
       for (int i = 0; i < lanes; ++i) {
         if (open >> i & 1 && from[i] < term.window) term.window = from[i];
       }
@@ -61,6 +62,9 @@ inline int make_terms(const Sources& sources, int width, int lanes, Term* terms)
       }
       term.last = open == 0;
     }
+  }
+  for (int i = 0; i + 3 < count; ++i) {
+    terms[i].starts_four = terms[i + 3].last && terms[i + 3].column == terms[i].column + 3 * lanes;
   }
   return count;
 }
@@ -89,9 +93,10 @@ struct Rotation {
       return forward ? at.load(x) : at.load(x) * at.load(sin);
     }
 
+    // The output, given the matrix's product as moved * weight.
     template <typename At, typename Vec>
-    OPFORGE_INLINE void finish(At at, const Vec& product) const {
-      at.store(out, at.load(x).fma(at.load(cos), forward ? product * at.load(sin) : product));
+    OPFORGE_INLINE Vec result(At at, const Vec& moved, const Vec& weight) const {
+      return moved.fma(forward ? weight * at.load(sin) : weight, at.load(x) * at.load(cos));
     }
   };
 
@@ -164,15 +169,32 @@ struct Rotation {
   template <typename Vec>
   OPFORGE_INLINE static void permute(Tile row, const Term* terms, int count) {
     using At = simd::Whole<Vec>;
+    const auto moved = [&](const Term* term) OPFORGE_INLINE {
+      return row.operand(At{term->window}).permuted(term->lane);
+    };
     for (; row.rows > 0; row.advance(1)) {
       for (const Term* term = terms; term != terms + count; ++term) {
-        Vec product = row.operand(At{term->window}).permuted(term->lane) * Vec::load(term->weight);
-        while (__builtin_expect(!term->last, false)) {
-          ++term;
-          const Vec moved = row.operand(At{term->window}).permuted(term->lane);
-          product = moved.fma(Vec::load(term->weight), product);
+        if (term->starts_four) {
+          // One vector's chain of steps is too long for the processor to overlap with the next.
+          // Writing four side by side is 20% faster in bfloat16 on Zen 3.
+          Vec four[4] = {moved(term), moved(term + 1), moved(term + 2), moved(term + 3)};
+          const int64_t column = term->column;
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; ++i) {
+            four[i] = row.result(At{column + i * Vec::lanes}, four[i], Vec::load(term[i].weight));
+          }
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; ++i) four[i].store(row.out + column + i * Vec::lanes);
+          term += 3;
+          continue;
         }
-        row.finish(At{term->column}, product);
+        Vec product = moved(term) * Vec::load(term->weight);
+        while (!term->last) {
+          ++term;
+          product = moved(term).fma(Vec::load(term->weight), product);
+        }
+        const At at{term->column};
+        at.store(row.out, row.result(at, product, Vec(1.0f)));
       }
     }
   }
@@ -208,8 +230,9 @@ struct Rotation {
           low[r].store(products[r] + j), high[r].store(products[r] + j + lanes);
       }
       for (int r = 0; r < rows; ++r, tile.advance(1)) {
-        simd::for_each<Vec>(width,
-                            [&](auto at) OPFORGE_INLINE { tile.finish(at, at.load(products[r])); });
+        simd::for_each<Vec>(width, [&](auto at) OPFORGE_INLINE {
+          at.store(tile.out, tile.result(at, at.load(products[r]), Vec(1.0f)));
+        });
       }
     }
   }
