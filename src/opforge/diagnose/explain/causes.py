@@ -103,7 +103,7 @@ class Causes:
             self._echo = self._echo or Group.starting_with(diagnostic, None).add(diagnostic)
             if match is None or (match.rule.symptom and self._groups):
                 return None
-        if severity is Severity.WARNING or (match and match.rule.doubtful):
+        if severity is Severity.WARNING or (match and match.rule.in_doubt(severity)):
             if match and len(self._warnings) < MAX_CAUSES:
                 self._warnings.append(Group.starting_with(diagnostic, match).add(diagnostic))
             return None

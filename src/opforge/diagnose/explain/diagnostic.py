@@ -36,12 +36,13 @@ def _any(*patterns: str) -> re.Pattern[str]:
 
 
 _PLACE = (
-    r"(?P<file>\S.{0,4000}?)"
-    r"(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<row>\d{1,9})(?:, ?\d+)?\) ?(?:\(col\. \d+\))?)"
+    r'"?(?P<file>\S.{0,4000}?)'
+    r'(?:(?::|", line )(?P<line>\d{1,9})(?::\d+)?|'
+    r"\((?P<row>\d{1,9})(?:, ?\d+)?\) ?(?:\(col\. \d+\))?)"
 )
 _LOCATED = re.compile(
     rf"{_PLACE}[:\uff1a] *(?:(?:fatal|catastrophic|internal compiler) |致命)?"
-    r"(?P<level>error|warning|note|remark|错误|警告|附注)"
+    r"(?P<level>[Ee]rror|warning|note|remark|错误|警告|附注)"
     r"(?: #?[A-Z]{0,4}\d+(?:-D)?)? ?[:\uff1a]"
 )
 _INCLUDED = re.compile(rf"(?:In file included )?from {_PLACE}[:,]$")
@@ -66,13 +67,14 @@ _COMPILER_SAYS = re.compile(
 _WORDS = re.compile(r"[A-Za-z][\w=.]*[:,]? [\w(']")
 _PROSE = re.compile(r"[a-z]+ [a-z]+ ")
 _TOOL_SAYS = re.compile(r"\S*(?:/|\bld)\S*: \S|Killed$|\[|\S+ +-\w")
+_CUT_SHORT = re.compile(r" (?:in|of|to|for|from|named|type|namespace|identifier|file|not)$")
 _SOURCE_FILE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|hip|asc|cce|xpu|mu|mm)$")
 _QUOTES = str.maketrans('\u2018\u2019`\u201c\u201d"\uff1a', "'''''':")
 
 _HARMLESS = _any(
     r"(?:raise|except|assert|if|elif|return|print|echo|def|class|import|File) ",
     r"(?:warnings\.warn|print|logger\.\w+)\(",
-    r"[#$+] ?\w|//|copying |creating |adding |inflating: |byte-compiling ",
+    r"(?!#error)[#$+] ?\w|//|copying |creating |adding |inflating: |byte-compiling ",
     _PROGRESS.pattern,
     r"-- (?:Looking for|Performing Test|Check|Detecting|Installing|Up-to-date)|checking ",
     r"(?:In file included )?from \S+:\d",
@@ -105,16 +107,20 @@ _ECHO = _any(
 _WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
 _TROUBLE = re.compile(
     r"error|fatal|fail|killed|not\b|n't|\bno\b|\bun|invalid|denied|quota|read-only|memory|mismatch"
-    r"|but source was|[\u4e00-\u9fff]"
+    r"|but source was| too (?:old|new)|disk space|[\u4e00-\u9fff]"
 )
 _ERROR = _any(
     r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)"
     r"(?: \w*\d+)? *:",
-    r"\S{1,100} (?:error|fatal) +: |\[(?:ERROR|FATAL)\]|ERROR |E: |\S*make\S*: \*\*\* No rule",
-    r".{0,600}(?:: undefined reference to|: multiple definition of|: relocation \S+ against)",
+    r"\S{1,100} (?:error|fatal) +: |(?:nvcc|ptxas|nvlink) (?:error|fatal):|#error ",
+    r"\[(?:ERR(?:OR|!)?|FATAL)\]|ERROR |E: |\S*make\S*: \*\*\* No rule",
+    r".{0,600}(?:: (?:more )?undefined references? to|: multiple definition of)",
+    r".{0,600}: relocation \S+ against",
     r".{0,300}(?:: command not found$|: ERROR: )|(?:/bin/)?sh: \d+: \S+ not found$",
     r".{0,100}(?:\b|::)(?:ERROR|FATAL)(?::| -) |[EF]\d{4} \d\d:|[EF] \S+:\d+\] |E[A-Z]?\d{4,5}: ",
     r"Segmentation fault|terminate called|Error [a-z]+ing |.{0,300}\SERROR: ",
+    r"what\(\): |(?:[a-z_]\w*\.)+[A-Z][a-z]+[A-Z]\w+: ",
+    r"(?:CUDA|Cuda|HIP|cuda|hip) ?(?:[Ee]rror|failure)\b",
 )
 
 
@@ -135,7 +141,7 @@ class Diagnostic:
         if _GUTTER.match(head):
             return Severity.NONE
         if self._located:
-            if self._located["level"] not in ("error", "错误"):
+            if self._located["level"].lower() not in ("error", "错误"):
                 return Severity.NONE
             return Severity.ECHO if _ECHO.match(head) else Severity.ERROR
         if _HARMLESS.match(head) or _REQUIRED.match(head):
@@ -166,7 +172,10 @@ class Diagnostic:
     @cached_property
     def body(self) -> list[str]:
         """The lines on which the message itself goes on."""
-        if self._located or self.severity is Severity.ECHO:
+        if self._located:  # clang wraps at the terminal's width, with an indent of six.
+            wrapped = self._after[:1] if _CUT_SHORT.search(self._head) else []
+            return [line.strip() for line in wrapped if _indent(line) == self._indent + 6]
+        if self.severity is Severity.ECHO:
             return []
         if _CMAKE.match(self._head):
             return _cmake_body(self._after, self._indent)

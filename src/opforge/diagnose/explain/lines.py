@@ -15,8 +15,9 @@ _JOBS = (
     r"\([\w .:-]{0,60}pid=\d+[^)]{0,40}\)",  # Ray, vLLM
     r"[A-Za-z][\w.-]{0,60} +\|(?= |$)",  # Docker Compose
     r"\d{1,3}>",  # MSBuild
+    r"[a-z][\w.+-]{2,60}>(?= )",  # Nix
     r"\d{1,4}:(?= )",  # srun, CTest
-    r"\[(?!(?i:error|fatal|warn|errno|winerror|end of))[A-Za-z][\w./ -]{0,40}\](?= )",
+    r"\[(?!(?i:err|fatal|warn|winerror|end of))[A-Za-z][\w./ -]{0,40}\](?= )",
 )
 _DECORATIONS = (
     rf"(?:ERROR|WARNING|INFO|DEBUG|CRITICAL) {_TIME} \[?[\w./]+:\d+\]",  # vLLM

@@ -17,6 +17,7 @@ _ALARMS = (
     *(b"not ", b"n't ", b"no ", b"unable to", b"undefined", b"unsupported", b"invalid "),
     *(b"denied", b"quota", b"read-only", b"of memory", b"exhausted", b"mismatch"),
     *(b"require", b"compatible", b"compiled with", b"please ", b"missing "),
+    *(b" too ", b"unknown ", b"disk space", b"[err"),
 )
 _TRANSLATED_ALARMS = tuple(word.encode() for word in ("错误", "没有那个", "未定义", "找不到"))
 

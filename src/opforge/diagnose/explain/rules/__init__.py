@@ -2,7 +2,8 @@
 
 A rule has a `kind`, a `summary`, a `fix`, and conditions under `when` and `unless`. A condition
 names a fact (see facts.py) and gives a pattern, or a list of which one must match. A pattern's
-named groups become facts too. The first rule whose conditions hold explains the error.
+named groups become facts too. The first rule whose conditions hold explains the error. Those in
+loose.toml come last, and go by what a sentence claims rather than by its exact words.
 
 In `summary` and `fix`, {name} is a fact, and {name:q} quotes it for a shell.
 Text between « and » is left out when the log does not tell a name in it.
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opforge.diagnose.explain.diagnostic import Severity
 from opforge.diagnose.explain.rules.facts import Facts
 
 _FILES = (
@@ -57,6 +59,10 @@ class Rule:
     """Working builds print it too, so it is a cause only in a failure that has no other."""
     warns: bool = False
     """It is a cause even as a warning, in a log where nothing failed."""
+
+    def in_doubt(self, severity: Severity) -> bool:
+        """Loose wording on a line that nothing marks as an error may be a mere remark."""
+        return self.doubtful or (severity is Severity.PLAIN and "claims" in self.when)
 
     def match(self, facts: Facts) -> "Match | None":
         for name, patterns in self.when.items():

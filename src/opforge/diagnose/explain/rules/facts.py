@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 
 from opforge.diagnose.demangle import demangle
-from opforge.diagnose.explain.diagnostic import Diagnostic, Severity
+from opforge.diagnose.explain.diagnostic import MAX_MESSAGE, Diagnostic, Severity
 from opforge.diagnose.explain.rules import tables
+from opforge.diagnose.explain.rules.claims import claims
 from opforge.diagnose.explain.rules.owners import owner
 
 
@@ -56,6 +57,18 @@ def _header(facts: Facts) -> str:
     return "" if re.search(r"\.(?:c|cc|cpp|cu|o|so|a|txt|py|d)$", name) else name
 
 
+_AUTHORED = re.compile(r"#error|C1189|static.assert|^error: '[^']+ \w+ ")
+
+
+def _claims(facts: Facts) -> str:
+    """Of a compiler's errors, only those that a project's author worded are read as prose."""
+    if facts.diagnostic.severity not in (Severity.ERROR, Severity.PLAIN):
+        return ""
+    if facts["file"] and not _AUTHORED.search(facts["message"]):
+        return ""
+    return claims(facts["message"])
+
+
 def _previous_owner(facts: Facts) -> str:
     """Whose file has the earlier of two declarations that collide."""
     notes = facts.diagnostic.notes
@@ -93,6 +106,12 @@ FACTS: dict[str, Fact] = {
     "details": lambda facts: "\n".join([facts["message"], *facts.diagnostic.details]),
     "error": lambda facts: facts["message"] if facts.diagnostic.severity is Severity.ERROR else "",
     "nearby": lambda facts: facts.diagnostic.nearby,
+    "line": lambda facts: facts.diagnostic.line[:MAX_MESSAGE],
+    "claims": _claims,
+    "building": _found_in(
+        "nearby",
+        r"(setup\.py|build_ext|build_meta|egg_info|CMake Error|[Bb]uilding wheel|to build)",
+    ),
     "log_start": lambda facts: facts.log_start,
     "context": lambda facts: f"{facts['nearby']}\n{facts['log_start']}",
     "file": _file,
@@ -107,7 +126,8 @@ FACTS: dict[str, Fact] = {
         "message",
         rf"error: ({_PATH}): ?(?:No such file|没有那个|Aucun fichier|Datei oder Verz|No existe)",
         rf"错误: ?({_PATH}): ?没有那个",
-        rf"error: '({_PATH})' file not found",
+        rf"error: (?:include file )?'({_PATH})'(?: file)? not found",
+        rf"({_PATH}\.(?:h|hpp|cuh))'?(?:: No such file| file not found)",
         rf"(?:[Cc]annot|could not) open (?:include|source) file:? '({_PATH})'",
         rf"C1083: [^']{{0,60}}'({_PATH})'",
         rf"error: ({_PATH}\.(?:h|hpp|cuh)): ",
@@ -119,6 +139,12 @@ FACTS: dict[str, Fact] = {
         r"(?:cannot find|unable to find library|library not found for|找不到) -l:?([\w.+-]*\w)",
         r"ld: library '([\w.+-]+)' not found",
         r"mold: \w+: library not found: ([\w.+-]+)",
+        r"ld(?:\.\w+)?: (?:error: )?cannot open (?:\S{0,300}/)?lib([\w+-]+)\.(?:so|a)\b",
+        r"(?:lld-link: error: could not open|nvlink \w+ : Could not find (?:library|input file))"
+        r" '(?:[^']{0,300}[\\/])?([\w.+-]+)'",
+        r"(?:cc|\+\+|clang)[\w.-]*: error: (?:no such file or directory: ')?"
+        r"\S{0,300}/lib([\w+-]+)\.(?:so|a)\b",
+        r"ld(?:\.\w+|\.exe)?: (?:cannot find|找不到) (?:\S{0,300}/)?(lib[\w.+-]+)",
         r"LNK(?:1181|1104): [^']{0,60}'(?:[^']{0,300}[\\/])?([\w.+-]+\.lib)'",
         r"(?:ld|gold|bfd): (?:error: )?cannot find (?:\S{0,300}/)?([\w.+-]+\.(?:so|a|o))\b",
         r"/lib([\w+-]+)\.(?:so|a)[\d.]*', needed by",
@@ -130,6 +156,10 @@ FACTS: dict[str, Fact] = {
         "message",
         r"(?<![\w.+-])([\w.+-]{1,200}): (?:cannot open shared object|无法打开共享)",
         r"Library not loaded: '?(?:\S{0,300}/)?([\w.+-]+)",
+        r"(?i:(?:(?:failed|unable) to|cannot|could not|can't) (?:dl)?(?:load|open))"
+        r"(?: [\w ]{0,24})?:? '?(?:\S{0,300}[\\/])?(lib[\w+-]+\.so[\d.]*\b|[\w+-]+\.dll)"
+        r"(?!.*(?:undefined symbol|version '|: \S*lib\w+\.so))",
+        r"Could not locate ([\w+-]+\.dll)",
         r"Could not (?:load (?:dynamic )?library|find module) '?(?:[^']{0,300}[\\/])?([\w.+-]*\w)",
         r"Error loading (?:shared library |')(?:[^']{0,300}[\\/])?([\w.+-]+)(?:: No such|' or one)",
         r"\b(lib[\w.+-]{1,100}\.so[\d.]*)(?: => not found|, needed by \S+ not found)",
@@ -140,7 +170,7 @@ FACTS: dict[str, Fact] = {
         "message",
         r"undefined symbol: '?(_Z[\w.$@]*\w|\w+(?![\w:(<]))",
         r"undefined (?:hidden |protected )?symbol: (.{1,1000})",
-        r"[Uu]ndefined reference to (?:symbol )?'([^']+)",
+        r"[Uu]ndefined references? to (?:symbol )?'([^']+)",
         r"unresolved external symbol '(?:__declspec\(\w+\) )?(?:[^'(]{0,300}__cdecl )?([^']+)",
         r"unresolved external symbol (?:__imp_)?(\S+)",
         r"LNK20(?:01|19): [^']{0,60}'(?:[^']{0,300}__cdecl )?([^']+)",
@@ -153,12 +183,17 @@ FACTS: dict[str, Fact] = {
         r"对'([^']+)'未定义的引用",
     ),
     "symbol": lambda facts: demangle(facts["raw_symbol"]),
+    "linking": _found_in(
+        "message",
+        r"^(?!.*\.so[\d.]*: (?:error: )?undefined).*?"
+        r"([Uu]ndefined reference|LNK20|(?:ld|lld|mold): error|Undefined symbols for|未定义的引用)",
+    ),
     "symbol_name": lambda facts: tables.bare_name(facts["symbol"]),
     "short_symbol": lambda facts: tables.shorten(facts["symbol"]),
     "binary": _found_in(
         "message",
         r"required by (?:\S{0,300}/)?([\w.+-]+)",
-        r"(?<![\w.+-])([\w.+-]{1,200}): (?:undefined symbol|symbol \w+,? version)",
+        r"(?<![\w.+-])(?!error:)([\w.+-]{1,200}): (?:undefined symbol|symbol \w+,? version)",
     ),
     "path": _found_in("message", r"(?:^|[ '])((?:/|[A-Z]:\\)[^\s':,]{1,300})(?!.* '?/)"),
     # Versions and settings, from anywhere that the log gives them.

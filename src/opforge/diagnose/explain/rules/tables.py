@@ -76,11 +76,14 @@ SDK_PREFIXES = {
     r"cudnn|CUDNN_": "cuDNN",
     r"_*nvJitLink": "nvJitLink",
     r"nvshmem": "NVSHMEM",
+    r"nvinfer1|nvonnxparser|createInfer": "TensorRT",
+    r"thrust\b|cub\b|texture$": "CUDA",
     r"cublas|CUBLAS": "cuBLAS",
-    r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)|__nv_|__cuda": "CUDA",
+    r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)": "CUDA",
+    r"__nv_|__cuda|__hm": "CUDA",
     r"hip[A-Za-z]|HIP|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen": "ROCm",
     r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]": "CANN",
-    r"(?:ge|gert|ErrorManager|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::": "CANN",
+    r"(?:ge|gert|ErrorManager|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::|AscendC$": "CANN",
     r"xpu_|baidu::xpu|xdnn|bkcl_|xblas": "the XPU runtime",
     r"mu(?:sa|dnn|blas)|mccl": "MUSA",
 }
@@ -134,7 +137,7 @@ _STRING = re.compile(r"basic_string<char, std::char_traits<char>, std::allocator
 
 def shorten(symbol: str) -> str:
     """A declaration as people write it, cut to fit a summary."""
-    text = _STRING.sub("string ", symbol).replace("string )", "string)").replace(" ,", ",")
+    text = _STRING.sub("string ", symbol.strip()).replace("string )", "string)").replace(" ,", ",")
     return text if len(text) <= 200 else text[:197] + "..."
 
 
