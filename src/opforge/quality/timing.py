@@ -1,6 +1,7 @@
 """Times several candidates side by side, in interleaved rounds."""
 
 import contextlib
+import ctypes
 import platform
 import re
 import statistics
@@ -37,6 +38,7 @@ class Timing:
 def measure(
     candidates: Mapping[str, Candidate], device: torch.device, rounds: int = 15
 ) -> dict[str, Timing]:
+    _keep_freed_memory()
     repeats, wall = {}, {name: list[float]() for name in candidates}
     on_device = wall if device.type == "cpu" else {name: [] for name in candidates}
     for name, candidate in candidates.items():
@@ -55,6 +57,13 @@ def measure(
         low, median, high = statistics.quantiles(samples, n=4)
         timings[name] = Timing(median, (high - low) / median, statistics.median(wall[name]))
     return timings
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives large blocks back at whim, and some candidates pay to fault them in again."""
+    mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_max, 0)
 
 
 def _wall_s(run: Callable[[], object], repeats: int, device: torch.device) -> float:
