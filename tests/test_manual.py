@@ -39,12 +39,16 @@ def test_the_build_settings_example(scaffold):
     assert open_project(scaffold).settings.build.on("cuda").archs == ("sm_80", "sm_90")
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
 def test_every_link_leads_somewhere_and_every_page_is_linked():
     pages = {REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")}
     targets = {
         (page.parent / link).resolve()
         for page in pages
-        for link in re.findall(r"\]\((?!http)([^)#\s]+)[^)]*\)", page.read_text())
+        for link in re.findall(r"\]\((?!http)([^)#\s]+)[^)]*\)", prose(page))
     }
 
     assert {target for target in targets if not target.exists()} == set()
