@@ -326,3 +326,16 @@ def test_the_real_device_is_what_torch_says():
     assert "upgrade the driver" in cuda.why_driver_refuses("99.0")
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert cuda.open_torch_device(torch, 0).stream(0) == stream.cuda_stream
+
+
+@pytest.mark.parametrize("archs", [("sm_90", "sm_90a"), ("sm_90a", "sm_90")])
+def test_a_library_said_to_run_on_later_gpus_holds_ptx_that_they_can_compile(archs):
+    cuda = platforms.get("cuda")
+    command = cuda.compile_command(platforms.Toolchain(("nvcc",), ("g++",)), archs)
+    assert command[-1] == "-gencode=arch=compute_90,code=compute_90"
+    assert cuda.runs_on(archs, "sm_100")
+    assert not cuda.runs_on(["sm_90a"], "sm_100")
+
+
+def test_an_architecture_as_pytorch_spells_it():
+    assert platforms.get("cuda").parse_arch("9.0+PTX") == "sm_90"

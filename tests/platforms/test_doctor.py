@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sys
 import time
 
@@ -127,6 +128,14 @@ def test_a_host_compiler_without_cxx17(machine):
 
     assert "gcc 4.8.5 cannot compile C++17" in findings()["host-compiler-too-old"]
     assert doctor("--require", "cpu").exit_code == 1
+
+
+def test_a_c_compiler_in_cxx_is_not_usable():
+    gcc = shutil.which("gcc", path=os.defpath)
+    done = cli("doctor", "--require", "cpu", env={"CXX": gcc}, check=False)
+
+    assert done.returncode == 1
+    assert "CXX is gcc, a C compiler" in done.stderr
 
 
 def test_a_driver_too_old_to_know_the_question(gpu, machine):

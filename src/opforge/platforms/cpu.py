@@ -1,6 +1,7 @@
 """The host processor. Kernels choose their vector instructions at run time."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from opforge.platforms.base import (
 from opforge.platforms.tools import QUICK_S, host_compiler, host_release, release
 
 _FIRST_WITH_CXX17 = {"gcc": 7, "clang": 5}
+_C_DRIVER = re.compile(r"(.+-)?(cc|gcc|clang)(-[\d.]+)?")
 
 
 class Cpu(Platform):
@@ -53,6 +55,11 @@ class Cpu(Platform):
         return [Device(f"{model}, {machine}" if model else machine)]
 
     def findings(self, survey: Survey) -> Iterator[Finding]:
+        # With flags, such as --driver-mode=g++, it may be meant.
+        program, *flags = survey.toolchain.compiler if survey.toolchain else ("",)
+        if not flags and _C_DRIVER.fullmatch(name := Path(program).name):
+            summary = f"CXX is {name}, a C compiler, which does not link the C++ runtime"
+            yield Finding("error", "wrong-setting", summary, "name g++ or clang++ in CXX")
         if survey.toolchain and (found := host_release(survey.toolchain.compiler)):
             family, version = found
             if release(version)[0] < (first := _FIRST_WITH_CXX17[family]):

@@ -72,7 +72,7 @@ class Cuda(SdkPlatform):
         return match[1] if match else None
 
     def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
-        numbers = sorted((arch.removeprefix("sm_") for arch in archs), key=_capability)
+        numbers = sorted((arch.removeprefix("sm_") for arch in archs), key=_age)
         targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
         # PTX for the newest lets the driver compile for GPUs that do not exist yet.
         targets.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")
@@ -88,7 +88,8 @@ class Cuda(SdkPlatform):
         ]
 
     def parse_arch(self, text: str) -> str | None:
-        match = re.fullmatch(_ARCH, text.strip().lower())
+        # TORCH_CUDA_ARCH_LIST's +PTX asks for what the newest gets anyway.
+        match = re.fullmatch(_ARCH, text.strip().lower().removesuffix("+ptx"))
         return f"sm_{''.join(match.groups())}" if match else None
 
     def runs_on(self, built: Sequence[str], device_arch: str) -> bool:
@@ -99,7 +100,7 @@ class Cuda(SdkPlatform):
                 not arch.endswith("a") and target < device and target // 10 == device // 10
             ):
                 return True
-        newest = max(built, key=_capability)
+        newest = max(built, key=_age)
         return newest[-1].isdigit() and _capability(newest) < device
 
     def devices(self, timeout_s: float = QUICK_S) -> Sequence[Device]:
@@ -178,6 +179,11 @@ class Cuda(SdkPlatform):
 
 def _capability(arch: str) -> int:
     return int(re.sub(r"\D", "", arch))
+
+
+def _age(arch: str) -> tuple[int, bool]:
+    """sm_90 counts as newer than sm_90a, since only its PTX runs on later GPUs."""
+    return _capability(arch), arch[-1].isdigit()
 
 
 def _against_torch(ours: str, theirs: str | None) -> Iterator[Finding]:
