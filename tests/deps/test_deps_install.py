@@ -307,3 +307,11 @@ def test_the_manuals_own_recipe_builds(site):
     answer = json.loads(done.stdout)
     assert answer["origin"] == "source"
     assert Path(answer["env"]["TILER_HOME"], "libtiler.so").read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_project_without_operators_can_have_recipes(site):
+    home = write(site.root / "bare", {"lib/libtiler.so": "", "below/file": ""})
+    recipe = f'[tool.opforge.deps.tiler]\nlibrary = "libtiler.so"\nsearch = "{home}"\n'
+    write(home, {"pyproject.toml": recipe})
+    done = cli("deps", "install", "tiler", cwd=home / "below")
+    assert done.stdout == f"export TILER_HOME={home}/lib\n"

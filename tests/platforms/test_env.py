@@ -107,6 +107,27 @@ def test_a_default_can_say_where_the_sdk_is_and_a_list_extends_a_path(
     assert env("musa")["LD_LIBRARY_PATH"] == f"{project}/vendor/lib:{home}/lib"
 
 
+@pytest.mark.parametrize("written", ["../sdk", "~/sdk"])
+def test_an_sdk_named_by_a_default_is_exported_whole(written, project, monkeypatch):
+    home = write(project.parent / "sdk", {"lib/libmusart.so": ""})
+    configure(project, "musa", f'MUSA_HOME = "{written}"')
+    monkeypatch.setenv("HOME", str(project.parent))
+    monkeypatch.chdir(write(project / "below", {"file": ""}))
+
+    assert env("musa")["MUSA_HOME"] == str(home)
+
+
+def test_a_list_keeps_its_files_and_warns_of_what_it_leaves_out(project):
+    write(project, {"mine.zip": ""})
+    configure(project, "cpu", 'PLUGINS = ["mine.zip", "$HOME/lib"]\nARCHS = ["9.0"]')
+
+    done = CliRunner().invoke(make_app("env"), ["env", "--platform", "cpu"])
+
+    assert done.stdout == f"export PLUGINS={project}/mine.zip\n"
+    assert "left out of PLUGINS; variables are not filled in" in done.stderr
+    assert f"{project}/9.0 does not exist, so it is left out of ARCHS" in done.stderr
+
+
 def test_a_distributions_sdk_does_not_put_usr_bin_in_front(monkeypatch):
     monkeypatch.setenv("ROCM_PATH", "/usr")
 

@@ -18,7 +18,7 @@ _SYSTEM_FOLDERS = ("/usr/bin", "/usr/lib", "/usr/lib64")
 
 
 def read_defaults(section: Any, path: Path) -> dict[str, Environment]:
-    """[tool.opforge.env], by platform. A list holds folders, which start at the file."""
+    """[tool.opforge.env], by platform. A list's paths, and the SDK's, start at the file."""
     defaults = {}
     for name, table in _table(section, f"[tool.opforge.env] in {path}").items():
         where = f"[tool.opforge.env.{name}] in {path}"
@@ -35,12 +35,17 @@ def read_defaults(section: Any, path: Path) -> dict[str, Environment]:
         for key, value in table.items():
             _check(key, value, where)
             if isinstance(value, list):
-                folders = (os.path.expanduser(text) for text in value)
-                paths[key] = [Path(os.path.normpath(path.parent / text)) for text in folders]
+                paths[key] = [_from_file(path, text) for text in value]
+            elif key in getattr(platform, "home_variables", ()) and str(value).strip():
+                variables[key] = str(_from_file(path, str(value).strip()))
             else:
                 variables[key] = str(value)
         defaults[platform.name] = Environment(variables, paths)
     return defaults
+
+
+def _from_file(file: Path, text: str) -> Path:
+    return Path(os.path.normpath(file.parent / os.path.expanduser(text)))
 
 
 def _table(value: Any, where: str) -> dict[str, Any]:
@@ -103,7 +108,7 @@ def compose(
 def _usable(folders: Iterable[Path]) -> list[str]:
     """Those that exist, each under the first of its names."""
     by_target: dict[str, str] = {}
-    for folder in filter(os.path.isdir, folders):
+    for folder in filter(os.path.exists, folders):  # LD_PRELOAD lists files.
         if os.pathsep in str(folder):
             raise Error(
                 f"{folder} cannot be on a search path, since its name holds a colon",

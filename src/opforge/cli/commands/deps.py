@@ -2,12 +2,13 @@ import dataclasses
 import os
 import shlex
 import signal
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from opforge.build.project import open_project
+from opforge.cli.nearest import nearest_settings
 from opforge.cli.options import Json
 from opforge.cli.output import print_json, say
 from opforge.deps.locate import absolute, copy_in, named_folder
@@ -61,9 +62,9 @@ def install(
     def stop(number: int, frame: object) -> NoReturn:
         raise Error(f"the install of {name} was stopped by {signal.Signals(number).name}")
 
-    project = open_project()
-    recipe = find_recipe(name, project.settings.sections.get("deps", {}))
-    where = _repository(source, Path()) if source else _repository(recipe.source, project.home)
+    home, own_recipes = _project_recipes()
+    recipe = find_recipe(name, own_recipes)
+    where = _repository(source, Path()) if source else _repository(recipe.source, home)
     recipe = dataclasses.replace(recipe, source=where, branch=custom_branch or recipe.branch)
     for number in INTERRUPTS:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
@@ -85,8 +86,16 @@ def install(
         say(f"export {recipe.variable}={shlex.quote(str(folder))}")
 
 
-def _repository(text: str, base: Path | None) -> str:
+def _project_recipes() -> tuple[Path, Mapping[str, Any]]:
+    """Only pyproject.toml is read, so a project needs no operators to use this command."""
+    if (found := nearest_settings(Path.cwd())) is None:
+        return Path(), {}
+    path, settings = found
+    return path.parent, settings.sections["deps"]
+
+
+def _repository(text: str, base: Path) -> str:
     """A URL as it is, and a local path made absolute."""
     if not text or ":" in text.partition("/")[0]:
         return text
-    return str(absolute((base or Path()) / os.path.expanduser(text)))
+    return str(absolute(base / os.path.expanduser(text)))

@@ -1,4 +1,5 @@
 import enum
+import itertools
 import os
 import shlex
 import sys
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from opforge import platforms
-from opforge.build.settings import parse_settings, read_toml
+from opforge.cli.nearest import nearest_settings
 from opforge.cli.output import print_json, say
 from opforge.errors import Error
 from opforge.platforms.environment import compose, read_defaults
@@ -43,6 +44,7 @@ def command(
     defaults = _defaults(project).get(chosen.name, platforms.Environment())
     variables = compose(chosen, defaults, os.environ, conda, source or ())
     _warn_if_absent(chosen, variables)
+    _warn_of_missing_paths(defaults)
     if format is Format.json:
         print_json(variables)
         return
@@ -56,10 +58,9 @@ def _defaults(project: Path | None) -> dict[str, platforms.Environment]:
     start = (project or Path()).expanduser().resolve()
     if not start.exists():
         raise Error(f"there is no project at {start}", fix="check the path")
-    for path in (folder / "pyproject.toml" for folder in (start, *start.parents)):
-        table = read_toml(path).get("tool", {}).get("opforge") if os.path.isfile(path) else None
-        if table is not None:
-            return read_defaults(parse_settings(table, path).sections["env"], path)
+    if found := nearest_settings(start):
+        path, settings = found
+        return read_defaults(settings.sections["env"], path)
     if project is None:
         return {}
     raise Error(
@@ -73,6 +74,13 @@ def _warn_if_absent(platform: platforms.Platform, variables: dict[str, str | Non
     applied = {name: value for name, value in (os.environ | variables).items() if value is not None}
     if platform.sdk and platform.home(applied) is None:
         say(f"warning: no {platform.sdk} was found, so its folders are left out", stderr=True)
+
+
+def _warn_of_missing_paths(defaults: platforms.Environment) -> None:
+    for name, paths in defaults.paths.items():
+        for path in itertools.filterfalse(os.path.exists, paths):
+            hint = "; variables are not filled in" if "$" in str(path) else ""
+            say(f"warning: {path} does not exist, so it is left out of {name}{hint}", stderr=True)
 
 
 def _for_shell(name: str, value: str | None) -> str:
