@@ -164,6 +164,12 @@ def test_settings_saved_by_a_windows_editor_give_the_same_wheel(pure, tmp_path):
     assert build_wheel(pure).read_bytes() == clean.read_bytes()
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_gitignore_in_another_encoding_is_named(pure, encoding):
+    (pure / ".gitignore").write_text("# café\n*.so\n", encoding=encoding)
+    assert "save .gitignore" in refusal(pure)
+
+
 def test_the_sdist_leaves_out_environments_and_earlier_output(scaffold):
     junk = ["env/pyvenv.cfg", "env/lib/torch.py", "build/x.o", "myops-0.0.1-py3-none-any.whl"]
     write(scaffold, dict.fromkeys([*junk, "include/common.h"], ""))

@@ -112,7 +112,7 @@ def test_the_driver_must_be_as_new_as_the_toolkit(package, tmp_path, driver, sai
 
 
 def test_a_platform_that_it_was_built_without_is_not_compiled_on_the_spot(package):
-    with pytest.raises(Unavailable, match=r"built without rocm \(it was not among.*platforms=rocm"):
+    with pytest.raises(Unavailable, match=r"without rocm \(it was not among.*=rocm,cpu,cuda$"):
         library(package, "rocm")
 
 

@@ -69,6 +69,13 @@ def _project() -> Iterator[Project]:
         if project.home != Path.cwd().resolve():
             raise Error(f"{Path.cwd() / 'pyproject.toml'} has no [tool.opforge]", fix="add it")
         yield project
+    except UnicodeDecodeError as error:  # Hatchling does not say which file it was reading.
+        problem = Error(
+            "a file that the build reads is not UTF-8",
+            found=f"{error.reason} in {error.object[max(error.start - 30, 0) : error.end + 30]!r}",
+            fix="save .gitignore, the readme and the licence as UTF-8",
+        )
+        raise SystemExit(f"error: {problem}") from None
     except (Error, OSError, TypeError, ValueError) as error:  # Hatchling raises the built-in ones.
         raise SystemExit(f"error: {error}") from None
 

@@ -58,9 +58,11 @@ def _listed(folder: OperatorFolder, platform: Platform) -> Library:
     entry = manifest.entry(folder.name, platform.name)
     if entry is None or isinstance(entry, Skip):
         reason = f" ({entry.reason})" if entry else ""
+        # The setting leaves out whatever it does not name.
+        names = dict.fromkeys([platform.name, *(each.platform for each in manifest.libraries)])
         raise Unavailable(
             f"{wheel} was built without {platform.name}{reason}; "
-            f"build it again with -C platforms={platform.name}"
+            f"build it again with -C platforms={','.join(names)}"
         )
     if entry.abi_version != ABI_VERSION:
         raise Unavailable(
