@@ -156,6 +156,20 @@ def test_a_hook_added_later_runs_once(name):
     assert len(seen) == 2
 
 
+@pytest.mark.parametrize("hook", [False, True])
+@pytest.mark.parametrize("name", ["model.layers.0.mlp", "model.layers.1.mlp.experts"])
+def test_an_activation_that_is_hooked_or_replaced_later_is_called(name, hook):
+    losses = []
+    for model in pair("qwen3_moe"):
+        module = model.get_submodule(name)
+        if hook:
+            module.act_fn.register_forward_hook(lambda module, args, out: -out)
+        else:
+            module.act_fn = torch.nn.Tanh()
+        losses.append(model(**batch()).loss)
+    assert_same(*losses)
+
+
 def test_float32_norms_in_a_bfloat16_model():
     results = []
     for model in pair():
@@ -188,6 +202,14 @@ def test_copies_are_accelerated_and_use_their_own_weights():
     for model in copies:
         assert "add_rms_norm" in operators_of(model)
         assert_same(model(**batch()).loss, stock(**batch()).loss)
+
+
+def test_a_report_copied_with_its_model_undoes_only_the_copy():
+    model = tiny()
+    twin, report = copy.deepcopy((model, opforge.accelerate(model)))
+    report.undo()
+    assert not operators_of(twin)
+    assert operators_of(model)
 
 
 def test_an_unknown_model_is_refused():

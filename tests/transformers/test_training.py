@@ -139,6 +139,28 @@ def test_recomputation_keeps_the_policy(device):
     assert {call.impl for call in calls} == {"reference.torch"}
 
 
+def test_recomputation_uses_the_weights_of_the_forward_pass():
+    results = []
+    for model in pair(mlp_bias=True):
+        others = {name: torch.nn.Parameter(each * 2) for name, each in model.named_parameters()}
+        torch.func.functional_call(model, others, kwargs=batch()).loss.backward()
+        results.append({name: each.grad for name, each in others.items()})
+    assert_same(*results)
+
+
+def test_a_weight_edited_before_the_backward_pass_is_an_error():
+    mlp = pair()[1].model.layers[0].mlp
+    total = mlp(torch.randn(5, 32)).sum()
+    mlp.down_proj.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
+def test_training_where_saved_tensor_hooks_are_forbidden():
+    with torch.autograd.graph.disable_saved_tensors_hooks("forbidden"):
+        train_both(*pair())
+
+
 def test_torch_compile_makes_one_graph(device):
     stock, fast = pair("qwen3_moe", device)
     compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")

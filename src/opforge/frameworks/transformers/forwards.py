@@ -17,6 +17,8 @@ from opforge.runtime import scope
 
 ops = library()
 
+SILU_CLASSES = ("SiLU", "SiLUActivation")
+
 
 def norm(family: Family, module: Any, hidden_states: torch.Tensor) -> Any:
     weight = module.weight
@@ -26,12 +28,17 @@ def norm(family: Family, module: Any, hidden_states: torch.Tensor) -> Any:
 
 
 def mlp(family: Family, module: Any, x: torch.Tensor) -> Any:
+    if not _is_plain_silu(module.act_fn):
+        return type(module).forward(module, x)
     gate, up, down = module.gate_proj(x), module.up_proj(x), module.down_proj
     if not (gate.requires_grad and _worth_recomputing(down)):
         return down(ops.swiglu(gate, up))
-    # The backward pass runs swiglu again, and stops short of the product.
-    gated = functools.partial(_gated, scope.current.get(), down)
-    return checkpoint(gated, gate, up, use_reentrant=False, preserve_rng_state=False)
+    # The backward pass runs swiglu again, and stops short of the product. By then the module may
+    # hold other weights, as after functional_call, so these go in as arguments.
+    gated = functools.partial(_gated, scope.current.get())
+    return checkpoint(
+        gated, gate, up, down.weight, down.bias, use_reentrant=False, preserve_rng_state=False
+    )
 
 
 def attention(
@@ -99,6 +106,8 @@ def experts(
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> Any:
+    if not _is_plain_silu(module.act_fn):
+        return type(module).forward(module, hidden_states, top_k_index, top_k_weights)
     rows, row_index, offsets = ops.moe_permute(hidden_states, top_k_index, module.num_experts)
     gate, up = ops.grouped_matmul(rows, module.gate_up_proj.mT, offsets).chunk(2, dim=-1)
     rows = ops.grouped_matmul(ops.swiglu(gate, up), module.down_proj.mT, offsets)
@@ -185,9 +194,15 @@ def _loss(
     )
 
 
-def _gated(forward: scope.Scope, down: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
+def _gated(
+    forward: scope.Scope,
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> Any:
     with scope.resumed(forward):  # A GPU's backward pass has a thread of its own.
-        return down(ops.swiglu(gate, up))
+        return linear(ops.swiglu(gate, up), weight, bias)
 
 
 def _worth_recomputing(down: Any) -> bool:
@@ -197,6 +212,7 @@ def _worth_recomputing(down: Any) -> bool:
         and down.weight.requires_grad
         and not torch.compiler.is_compiling()
         and not torch._C._are_functorch_transforms_active()
+        and torch._C._autograd._saved_tensors_hooks_is_enabled()
     )
 
 
@@ -218,6 +234,10 @@ def _is_plain_linear(module: Any) -> bool:
         and "forward" not in module.__dict__
         and not _has_hooks(module)
     )
+
+
+def _is_plain_silu(module: Any) -> bool:
+    return type(module).__name__ in SILU_CLASSES and not _has_hooks(module)
 
 
 def _has_hooks(module: Any) -> bool:

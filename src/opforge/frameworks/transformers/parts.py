@@ -20,7 +20,7 @@ class Part:
 
 def _not_silu(module: Any) -> str | None:
     name = type(module.act_fn).__name__
-    return None if name in ("SiLU", "SiLUActivation") else f"its activation is {name}, not SiLU"
+    return None if name in forwards.SILU_CLASSES else f"its activation is {name}, not SiLU"
 
 
 def _new_parameters(module: Any) -> str | None:
