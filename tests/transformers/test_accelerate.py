@@ -1,6 +1,8 @@
 import copy
+import inspect
 import io
 import sys
+from types import MethodType
 
 import pytest
 import torch
@@ -210,6 +212,24 @@ def test_a_report_copied_with_its_model_undoes_only_the_copy():
     report.undo()
     assert not operators_of(twin)
     assert operators_of(model)
+
+
+def test_the_forward_can_be_wrapped_and_unwrapped_as_mixed_precision_does_it():
+    model = tiny()
+    expected, report = model(**batch()).loss, opforge.accelerate(model)
+    model.forward = MethodType(torch.no_grad()(model.forward.__func__), model)
+    assert next(iter(inspect.signature(model.forward).parameters)) == "input_ids"
+
+    twin = copy.deepcopy(model)
+    model.lm_head.weight.detach().zero_()
+    assert "linear_cross_entropy" in operators_of(twin)
+    assert_same(twin(**batch()).loss, expected)
+
+    with pytest.raises(opforge.Error, match="cannot undo"):
+        report.undo()
+    model.forward = MethodType(model.forward.__wrapped__, model)
+    report.undo()
+    assert not operators_of(model)
 
 
 def test_an_unknown_model_is_refused():

@@ -1,12 +1,36 @@
 """accelerate: gives one model's modules new forward methods, and takes them away again."""
 
 import functools
+import inspect
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from opforge.errors import Error, suggestion
 from opforge.frameworks.transformers.families import FAMILIES, identify
+
+
+class _ModelForward(functools.partial[Any]):
+    """A whole model's forward, which Hugging Face's mixed precision can wrap as it does a method.
+
+    Given no __func__, it wraps a closure, and a deep copy then runs the original's weights.
+    """
+
+    @property
+    def __func__(self) -> Any:
+        unbound = functools.partial(self.func, self.args[0])
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return unbound(*args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(unbound)
+        return forward
+
+    def was_rebound_as(self, method: Any) -> bool:
+        """Whether `method` is what that wrapper leaves when it is removed."""
+        return (
+            inspect.ismethod(method) and getattr(method, "__code__", None) is self.__func__.__code__
+        )
 
 
 class Acceleration:
@@ -23,7 +47,9 @@ class Acceleration:
     def undo(self) -> None:
         """Give the model its own forward methods back. A second call does nothing."""
         for module, forward in self._installed:
-            if vars(module).get("forward", forward) is not forward:
+            now = vars(module).get("forward", forward)
+            rebound = isinstance(forward, _ModelForward) and forward.was_rebound_as(now)
+            if now is not forward and not rebound:
                 raise Error(
                     f"cannot undo: something has since wrapped {type(module).__name__}.forward",
                     fix="remove that wrapper first",
@@ -73,7 +99,8 @@ def accelerate(model: Any, *, skip: Iterable[str] = ()) -> Acceleration:
             report.left[name] = reason
         else:
             # Unlike a closure or a bound method, a partial survives both deepcopy and pickle.
-            report._installed.append((module, functools.partial(part.forward, family, module)))
+            bind = _ModelForward if role == "head" else functools.partial
+            report._installed.append((module, bind(part.forward, family, module)))
             report.replaced[name] = part.operators
     for module, forward in report._installed:
         module.forward = forward
