@@ -173,7 +173,7 @@ def test_a_read_only_source_tree_builds_and_is_left_as_it_was(scaffold):
     subprocess.run(["chmod", "-R", "u+w", scaffold], check=True)
 
 
-@pytest.mark.skipif(not shutil.which("ccache"), reason="needs ccache")
+@pytest.mark.slow
 def test_ccache_serves_a_second_checkout(scaffold, tmp_path, monkeypatch):
     monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "ccache"))
     copy = Path(shutil.copytree(scaffold, tmp_path / "copy"))

@@ -18,7 +18,8 @@ struct Backward {
     OPFORGE_TRY(require_rows(plan, {&args.dy, &dx_of<Added>(args), &args.x, &args.weight}));
     const int64_t hidden = args.x.size(-1);
     // The thread count plays no part, so that results are the same on any machine.
-    chunks = opforge::clamp(args.x.rows() / (simd::grain_for(hidden) + 16), 1, 128);
+    // Short chunks keep each running sum's error small.
+    chunks = opforge::clamp(args.x.rows() / 24, 1, 128);
     plan.set_workspace(chunks * hidden * sizeof(float));
     return ok;
   }
@@ -32,7 +33,8 @@ struct Backward {
     float* shares = context.workspace<float>();
 
     simd::parallel_for(
-        context, chunks, 1, [=](auto isa, int64_t begin, int64_t end) OPFORGE_INLINE {
+        context, chunks, simd::grain_for(rows / chunks * hidden),
+        [=](auto isa, int64_t begin, int64_t end) OPFORGE_INLINE {
           using Vec = typename decltype(isa)::Vec;
           for (int64_t chunk = begin; chunk < end; ++chunk) {
             float* share = shares + chunk * hidden;
