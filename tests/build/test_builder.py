@@ -137,6 +137,19 @@ def test_an_absent_optional_toolchain_is_a_skip_unless_it_was_asked_for(scaffold
     assert cli("build", scaffold, "--platform", "CUDA", env=env, check=False).returncode == 1
 
 
+def test_an_absent_library_fails_only_an_operator_that_was_asked_for(scaffold):
+    (scaffold / "pyproject.toml").write_text(
+        '[tool.opforge]\nbuild.needs = ["absent"]\ndeps.absent.library = "libabsent.so"'
+    )
+
+    def status(*arguments):
+        done = cli("build", scaffold, "--platform=cpu", "--json", *arguments, check=False)
+        return json.loads(done.stdout)["targets"][0]["status"], done.returncode
+
+    assert status() == ("skipped", 0)
+    assert status("--op=scale_add") == ("failed", 1)
+
+
 def test_cxx_may_hold_flags(scaffold, monkeypatch):
     use_factor(scaffold, "")
     monkeypatch.setenv("CXX", "ccache c++ -DFACTOR=9")
