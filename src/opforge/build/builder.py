@@ -59,9 +59,8 @@ class Builder:
         compiler = self.compiler(platform)
         dependencies = []
         if options.needs:
-            from opforge import (
-                deps,
-            )  # A tenth of a cached build's time, and most kernels need none.
+            # Importing this is a tenth of a cached build's time, and most kernels need none.
+            from opforge import deps
 
             recipes = folder.project.settings.sections.get("deps", {})
             dependencies = [deps.locate(name, recipes) for name in options.needs]
@@ -69,7 +68,8 @@ class Builder:
 
     def make(self, recipe: Recipe) -> Outcome:
         """The recipe's library, from the cache or the compiler. Raises BuildError."""
-        slot = Slot(recipe)
+        name, platform = recipe.name, recipe.platform.name
+        slot = Slot(name, platform, recipe.key, recipe.library_links)
         status: Status = "cached"
         started = time.monotonic()
         if (library := slot.library()) is None:
@@ -78,7 +78,6 @@ class Builder:
                 if (library := slot.library()) is None:
                     library, status = compile_into(slot, recipe), "built"
         elapsed_s = time.monotonic() - started
-        name, platform = recipe.name, recipe.platform.name
         return Outcome(name, platform, status, None, library, recipe.archs, elapsed_s)
 
     def build_project(

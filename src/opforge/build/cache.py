@@ -15,17 +15,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from opforge.build import inputs
-from opforge.build.recipe import Recipe
 from opforge.errors import BuildError
+from opforge.folders import cache_root
 
 _KEEP_REPLACED_S = 3600
 """Another process may be about to load a library that has just been replaced."""
-
-
-def cache_root() -> Path:
-    if setting := os.environ.get("OPFORGE_CACHE_DIR"):
-        return Path(os.path.expanduser(setting)).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opforge")
 
 
 def unusable_cache(reason: str, full: bool) -> BuildError:
@@ -37,9 +31,12 @@ def unusable_cache(reason: str, full: bool) -> BuildError:
 
 
 class Slot:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self.path = cache_root() / "kernels" / f"{recipe.name}-{recipe.platform.name}-{recipe.key}"
+    def __init__(
+        self, name: str, platform: str, key: str, library_links: Mapping[str, Path]
+    ) -> None:
+        self._name = name
+        self._library_links = library_links
+        self.path = cache_root() / "kernels" / f"{name}-{platform}-{key}"
         self.log = self.path / "build.log"
         self._record = self.path / "record.json"
 
@@ -49,7 +46,7 @@ class Slot:
             record = json.loads(self._record.read_bytes())
             library = self._library_path(record["digest"])
             fresh = all(inputs.unchanged(*entry) for entry in record["inputs"].items())
-            linked = all((self.path / link).is_symlink() for link in self._recipe.library_links)
+            linked = all((self.path / link).is_symlink() for link in self._library_links)
             if fresh and linked and inputs.digest(library) == record["digest"]:
                 return library
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -74,7 +71,7 @@ class Slot:
         """Keep a library. Without stamps it serves this once, and is not vouched for."""
         digest = inputs.digest(built)
         library = self._library_path(digest)
-        for name, folder in self._recipe.library_links.items():
+        for name, folder in self._library_links.items():
             if not (self.path / name).is_symlink():
                 (self.path / name).symlink_to(folder)
         self._replace(library, built.read_bytes())
@@ -84,7 +81,7 @@ class Slot:
 
     def _library_path(self, digest: str) -> Path:
         # New code needs a new name: the loader reuses whatever it already has under an old one.
-        return self.path / f"{self._recipe.name}-{digest[:16]}.so"
+        return self.path / f"{self._name}-{digest[:16]}.so"
 
     def _replace(self, path: Path, data: bytes) -> None:
         partial = self.path / f"partial-{os.getpid()}"

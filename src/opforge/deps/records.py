@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.deps.recipe import Recipe
+from opforge.folders import cache_root
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,9 @@ def digest(path: Path) -> str | None:
 
 def state_folder(recipe: Recipe) -> Path:
     """Each Python environment has its own, as it has its own packages."""
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.path.expanduser(os.environ.get("OPFORGE_CACHE_DIR") or f"{cache}/opforge")
     # Two projects may use one name for different libraries.
     key = hashlib.sha256(json.dumps([sys.prefix, recipe.library]).encode()).hexdigest()[:12]
-    return Path(root, "deps", f"{recipe.name}-{key}").absolute()
+    return cache_root() / "deps" / f"{recipe.name}-{key}"
 
 
 def chosen_folder(recipe: Recipe) -> Path | None:

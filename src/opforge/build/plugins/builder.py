@@ -23,7 +23,7 @@ from opforge.build.plugins.settings import Plugin, read_plugins
 from opforge.build.plugins.sources import build_sources
 from opforge.build.plugins.workshop import StepFailed, Workshop
 from opforge.build.project import Project
-from opforge.build.recipe import Compiler, Recipe
+from opforge.build.recipe import Compiler
 from opforge.diagnose.abi.elf import Elf
 from opforge.diagnose.summary import summarize_failure
 from opforge.errors import BuildError, Error, Unavailable
@@ -101,8 +101,7 @@ def _slot(plugin: Plugin, home: Path, installation: Installation, compiler: Comp
         *(os.environ.get(name) for name in ("CXXFLAGS", "LDFLAGS", "MS_PLUGIN_BUILD_DIR")),
     ]
     key = hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:20]
-    # A slot is known by its recipe's name and key. The commands are the workshop's business.
-    return Slot(Recipe(plugin.name, compiler.platform, (), home, {}, {}, {}, (), (), (), key))
+    return Slot(plugin.name, compiler.platform.name, key, library_links={})
 
 
 @contextlib.contextmanager

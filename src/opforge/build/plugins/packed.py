@@ -7,13 +7,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from opforge.build import inputs
-from opforge.build.cache import cache_root
 from opforge.build.manifest import FOLDER
 from opforge.build.plugins.builder import build_plugins
 from opforge.build.plugins.installation import Abi, Installation, find_installation
 from opforge.build.plugins.settings import Plugin, read_plugins
 from opforge.build.project import Project
 from opforge.errors import BuildError, Error
+from opforge.folders import cache_root
 
 _FOLDER = f"{FOLDER}/plugins"
 

@@ -15,13 +15,13 @@ from pathlib import Path
 import mindspore as ms
 
 from opforge.build import inputs
-from opforge.build.cache import cache_root
 from opforge.build.plugins.builder import build_plugin, check_version
 from opforge.build.plugins.installation import Installation
 from opforge.build.plugins.packed import packed_library
 from opforge.build.plugins.settings import Plugin, read_plugins
 from opforge.build.project import Project
 from opforge.errors import Error, suggestion
+from opforge.folders import cache_root
 from opforge.frameworks.mindspore import trial
 
 DEVICES = ("all", "cpu", "gpu", "ascend")
