@@ -17,6 +17,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 MAX_VALUES = 63
 """OPFORGE_MAX_ARGUMENTS, less a slot that the caller keeps for the workspace."""
 
+_BACKWARD = "_backward"
+
 
 class Contract:
     """Everything that op.py says about one operator."""
@@ -29,11 +31,16 @@ class Contract:
         bounded: Sequence[str],
         saved: Sequence[str],
         autocast: Autocast,
+        backward_of: str | None = None,
     ) -> None:
         self.function = function
         self.name = function.__name__
         self.dtypes = (dtypes,) if isinstance(dtypes, DType) else tuple(dtypes)
         self.autocast = autocast
+        if backward_of is None and self.name.lower().endswith(_BACKWARD):
+            backward_of = self.name[: -len(_BACKWARD)]
+        self.backward_of = backward_of
+        """The operator whose backward rules call this one, if that is all that it is for."""
         self.parameters, count = read_signature(function)
         numbered = ("out",) if count == 1 else tuple(f"out{index}" for index in range(count))
         self.outputs = numbered if outputs is None else _names(outputs)
@@ -182,6 +189,8 @@ class Contract:
             return (
                 f"has autocast={self.autocast!r}; {suggestion(self.autocast, get_args(Autocast))}"
             )
+        if self.backward_of is not None and not isinstance(self.backward_of, str):
+            return f"needs an operator's name as backward_of, not {self.backward_of!r}"
         if len(names) > MAX_VALUES:
             return f"has {len(names)} arguments and outputs, and the limit is {MAX_VALUES}"
         if self.outputs and (
@@ -210,6 +219,7 @@ def operator(
     bounded: Sequence[str] = (),
     saved: Sequence[str] = (),
     autocast: Autocast = "promote",
+    backward_of: str | None = None,
 ) -> Callable[[Callable[..., Any]], Contract]:
     """Make a contract of a function that checks its arguments and returns its outputs' shapes.
 
@@ -219,5 +229,9 @@ def operator(
     saved: trailing outputs that only backward rules see, such as a softmax's normaliser.
     autocast: under autocast, cast the tensors that share a dtype to the widest among them
         ("promote"), to autocast's dtype ("lower"), to "float32", or not at all ("none").
+    backward_of: the operator whose backward rules call this one, which then follows its policy.
+        An operator called NAME_backward need not say so.
     """
-    return lambda function: Contract(function, dtypes, outputs, bounded, saved, autocast)
+    return lambda function: Contract(
+        function, dtypes, outputs, bounded, saved, autocast, backward_of
+    )
