@@ -28,9 +28,12 @@ def find_library(
 ) -> Path:
     """A library for a device of this architecture, built now if need be.
 
+    `source` is a plugin's source file or finished library, in place of the folder's own kernel.
     Raises Unavailable if it cannot be had here, and BuildError if it is damaged, or should build
     and does not.
     """
+    if source is not None and source.suffix == ".so":
+        return source
     return _from_wheel(folder, platform, arch, source) or _build(folder, platform, arch, source)
 
 
@@ -38,6 +41,8 @@ def why_unavailable(folder: OperatorFolder, platform: Platform, source: Path | N
     """Why find_library would raise Unavailable, found without building."""
     from opforge.build.builder import Builder
 
+    if source is not None and source.suffix == ".so":
+        return None
     try:
         if not _from_wheel(folder, platform, None, source):
             Builder().recipe(folder, platform, source=source)
