@@ -1,12 +1,14 @@
-import dataclasses
 import gc
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from opforge.cli.options import Json
 from opforge.cli.output import print_json, say
+
+if TYPE_CHECKING:
+    from opforge.diagnose.abi.check import Verdict
 
 SHOWN = 40
 """Entries under one heading, without --all."""
@@ -82,7 +84,7 @@ def check(
     verdict = examine(library, against or ())
     problems = verdict.problems
     if json:
-        print_json({"ok": not problems, **dataclasses.asdict(verdict)})
+        print_json(_verdict_document(verdict))
         raise typer.Exit(1 if problems else 0)
 
     shown = problems if everything else problems[:SHOWN]
@@ -97,3 +99,16 @@ def check(
     for note in verdict.notes:
         say(f"note: {note}")
     raise typer.Exit(1 if problems else 0)
+
+
+def _verdict_document(verdict: "Verdict") -> dict[str, Any]:
+    return {
+        "ok": not verdict.problems,
+        "problems": [
+            {"kind": problem.kind, "detail": problem.detail, "fix": problem.fix}
+            for problem in verdict.problems
+        ],
+        "libraries": verdict.libraries,
+        "gpu_archs": verdict.gpu_archs,
+        "notes": verdict.notes,
+    }

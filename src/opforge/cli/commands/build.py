@@ -1,6 +1,6 @@
 import dataclasses
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -48,7 +48,7 @@ def command(
             finished(outcome)
             outcomes.append(outcome)
     if json:
-        print_json({"targets": [dataclasses.asdict(outcome) for outcome in outcomes]})
+        print_json({"targets": [_target_document(outcome) for outcome in outcomes]})
     elif not outcomes:
         say(f"nothing to build: {opened.root} has no kernel source for these platforms")
     else:
@@ -59,6 +59,18 @@ def command(
     for reason in failures:
         print_error(reason)
     raise typer.Exit(1 if failures else 0)
+
+
+def _target_document(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "name": outcome.name,
+        "platform": outcome.platform,
+        "status": outcome.status,
+        "reason": outcome.reason,
+        "path": outcome.path,
+        "archs": outcome.archs,
+        "elapsed_s": outcome.elapsed_s,
+    }
 
 
 def _started(name: str, platform: str) -> None:

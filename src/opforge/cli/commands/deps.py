@@ -79,7 +79,14 @@ def install(
         if not (found and found.library.samefile(installed.library)):
             note(f"warning: {recipe.variable} is {named}, and overrides this until you change it")
     if json:
-        print_json(dataclasses.asdict(installed) | {"env": {recipe.variable: folder}})
+        print_json(
+            {
+                "origin": installed.origin,
+                "library": installed.library,
+                "commit": installed.commit,
+                "env": {recipe.variable: folder},
+            }
+        )
     else:
         commit = f" at {installed.commit[:12]}" if installed.commit else ""
         note(f"{recipe.name}: {installed.library} ({installed.origin}{commit})")

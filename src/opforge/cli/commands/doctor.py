@@ -54,14 +54,26 @@ def _document(report: Report) -> dict[str, Any]:
                 "home": each.survey.home,
                 "compiler": _compiler(each),
                 "version": each.survey.version,
-                "devices": [device._asdict() for device in each.survey.devices],
+                "devices": [
+                    {"name": device.name, "arch": device.arch, "driver": device.driver}
+                    for device in each.survey.devices
+                ],
                 "usable": each.why_unusable is None,
                 "reason": each.why_unusable,
             }
             for each in report.platforms
         ],
         "frameworks": [{"name": n, "version": v} for n, v in report.frameworks.items()],
-        "findings": [{"platform": name, **each._asdict()} for name, each in _findings(report)],
+        "findings": [
+            {
+                "platform": name,
+                "severity": finding.severity,
+                "kind": finding.kind,
+                "summary": finding.summary,
+                "fix": finding.fix,
+            }
+            for name, finding in _findings(report)
+        ],
     }
 
 
