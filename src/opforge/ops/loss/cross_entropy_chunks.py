@@ -5,6 +5,7 @@ weight's gradient once. The backward pass computes the logits again instead of k
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -12,11 +13,51 @@ CHUNK_LOGITS = 8192 * 3968
 """62 MiB in 16 bits. On an H100, chunks of twice this size are no faster."""
 MIN_CHUNK_CLASSES, MAX_CHUNK_CLASSES = 1024, 8192
 
-Absorb = Callable[[torch.Tensor, torch.Tensor, int, torch.Tensor, torch.Tensor], None]
-"""(logits, target, first class, normaliser, picked): folds a chunk into the last two."""
 
-Differentiate = Callable[[torch.Tensor, torch.Tensor, int, torch.Tensor, torch.Tensor], None]
-"""(logits, target, first class, normaliser, scale): overwrites the logits with their gradient."""
+@dataclass(frozen=True)
+class Chunk:
+    """Some classes' share of hidden @ weight.T, and what turns it into logits."""
+
+    products: torch.Tensor
+    first: int
+    bias: torch.Tensor | None
+    """Of these classes alone."""
+    scale: float
+    soft_cap: float | None
+
+    @property
+    def classes(self) -> slice:
+        return slice(self.first, self.first + self.products.shape[1])
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What each token's loss needs of its logits, gathered over the chunks so far."""
+
+    normaliser: torch.Tensor
+    picked: torch.Tensor
+    """The target's logit."""
+    total: torch.Tensor | None
+    """The sum of the logits, for label smoothing."""
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """A logit's gradient is upstream * (growth * softmax - on_target * is_target - on_all)."""
+
+    normaliser: torch.Tensor
+    upstream: torch.Tensor
+    growth: torch.Tensor | None
+    """None stands for one, which only z-loss changes."""
+    on_target: float
+    on_all: float
+
+
+Absorb = Callable[[Chunk, torch.Tensor, Sums], None]
+"""Folds a chunk into the sums, given the targets. It may overwrite the products."""
+
+Differentiate = Callable[[Chunk, torch.Tensor, Slopes], None]
+"""Overwrites a chunk's products with their gradient, given the targets."""
 
 
 def forward(
@@ -26,6 +67,11 @@ def forward(
     target: torch.Tensor,
     ignore_index: int,
     reduction: str,
+    bias: torch.Tensor | None,
+    scale: float,
+    soft_cap: float | None,
+    label_smoothing: float,
+    z_loss: float,
     loss: torch.Tensor,
     normaliser: torch.Tensor,
 ) -> None:
@@ -33,9 +79,17 @@ def forward(
     kept = target != ignore_index
     normaliser = normaliser.view(-1).fill_(-torch.inf)
     picked = torch.full_like(normaliser, torch.nan)  # Stays so for a target out of range.
-    for first, _, logits in _chunks(hidden, weight, 0):
-        absorb(logits, target, first, normaliser, picked)
-    losses = torch.where(kept, normaliser - picked, 0)
+    sums = Sums(normaliser, picked, torch.zeros_like(normaliser) if label_smoothing else None)
+    for chunk in _chunks(hidden, weight, bias, scale, soft_cap):
+        absorb(chunk, target, sums)
+
+    losses = normaliser - picked
+    if sums.total is not None:
+        uniform = normaliser - sums.total / len(weight)
+        losses = (1 - label_smoothing) * losses + label_smoothing * uniform
+    if z_loss:
+        losses.addcmul_(normaliser, normaliser, value=z_loss)
+    losses = torch.where(kept, losses, 0)
     if reduction == "none":
         loss.view(-1).copy_(losses)
     else:
@@ -52,25 +106,39 @@ def backward(
     ignore_index: int,
     reduction: str,
     frozen_weight: bool,
+    bias: torch.Tensor | None,
+    scale: float,
+    soft_cap: float | None,
+    label_smoothing: float,
+    z_loss: float,
     grad_hidden: torch.Tensor,
     grad_weight: torch.Tensor,
+    grad_bias: torch.Tensor | None = None,
 ) -> None:
     hidden, weight, target = _flattened(hidden, weight, target)
     kept = target != ignore_index
     dloss = dloss.detach().view(-1) / (kept.sum() if reduction == "mean" else 1)
     wide = torch.promote_types(hidden.dtype, torch.float32)
-    scale = torch.where(kept, dloss, 0).to(wide)
     grad_hidden, normaliser = grad_hidden.view(hidden.shape), normaliser.detach().view(-1).to(wide)
+    slopes = Slopes(
+        normaliser,
+        upstream=torch.where(kept, dloss, 0).to(wide),
+        growth=1 + 2 * z_loss * normaliser if z_loss else None,
+        on_target=1 - label_smoothing,
+        on_all=label_smoothing / len(weight),
+    )
     total, lent_from = _accumulator(grad_hidden, grad_weight)
 
     def gradients(start: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        for first, last, logits in _chunks(hidden, weight, start):
-            differentiate(logits, target, first, normaliser, scale)
-            yield slice(first, last), logits
+        for chunk in _chunks(hidden, weight, bias, scale, soft_cap, start):
+            differentiate(chunk, target, slopes)
+            yield chunk.classes, chunk.products
 
     postponed = []
     total.zero_()
     for classes, gradient in gradients(0):
+        if grad_bias is not None:
+            torch.sum(gradient, 0, out=grad_bias[classes])
         _add_product(total, gradient, weight[classes])
         if classes.stop <= lent_from:
             torch.mm(gradient.T, hidden, out=grad_weight[classes])
@@ -90,16 +158,23 @@ def _flattened(
 
 
 def _chunks(
-    hidden: torch.Tensor, weight: torch.Tensor, start: int
-) -> Iterator[tuple[int, int, torch.Tensor]]:
-    """Each range of classes from `start` on, with its logits, which share one buffer."""
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    scale: float,
+    soft_cap: float | None,
+    start: int = 0,
+) -> Iterator[Chunk]:
+    """The classes from `start` on. Their products share one buffer."""
     tokens, classes = len(hidden), len(weight)
     step = CHUNK_LOGITS // max(tokens, 1) // 128 * 128
     step = min(max(step, MIN_CHUNK_CLASSES), MAX_CHUNK_CLASSES, -(-classes // 8) * 8)
     buffer = hidden.new_empty(tokens, step)
     for first in range(start, classes, step):
         last = min(first + step, classes)
-        yield first, last, torch.mm(hidden, weight[first:last].T, out=buffer[:, : last - first])
+        products = torch.mm(hidden, weight[first:last].T, out=buffer[:, : last - first])
+        own_bias = None if bias is None else bias.detach()[first:last]
+        yield Chunk(products, first, own_bias, scale, soft_cap)
 
 
 def _accumulator(grad_hidden: torch.Tensor, grad_weight: torch.Tensor) -> tuple[torch.Tensor, int]:

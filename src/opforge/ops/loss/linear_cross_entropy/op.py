@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from opforge import FLOATS, Tensor, int32, int64, operator
 
-from ..cross_entropy_contract import case, check, sample_cases
+from ..cross_entropy_contract import case, check, check_terms, sample_cases
 
 
 @operator(dtypes=FLOATS, outputs=("loss", "normaliser"), saved=("normaliser",), autocast="lower")
@@ -13,16 +13,24 @@ def linear_cross_entropy(
     target: Annotated[Tensor, int64, int32],
     ignore_index: int = -100,
     reduction: str = "mean",
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    soft_cap: float | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """cross_entropy(hidden @ weight.T, target) in float32, without holding all the logits.
 
     hidden is [..., width], weight [classes, width] and target [...]. The reduction is "mean", over
-    the targets that are not ignored, "sum" or "none".
+    the targets that are not ignored, "sum" or "none". The logits are (products + bias) * scale,
+    then soft_cap * tanh(logits / soft_cap). Each counted token adds z_loss * logsumexp(logits)**2.
     """
-    return check(hidden, weight, target, reduction)
+    outputs = check(hidden, weight, target, reduction)
+    check_terms(weight, bias, soft_cap, label_smoothing)
+    return outputs
 
 
-@linear_cross_entropy.backward("hidden", "weight")
+@linear_cross_entropy.backward("hidden", "weight", "bias")
 def gradients(
     ops: Any,
     needs: frozenset[str],
@@ -33,10 +41,17 @@ def gradients(
     normaliser: Any,
     ignore_index: int,
     reduction: str,
+    bias: Any,
+    scale: float,
+    soft_cap: float | None,
+    label_smoothing: float,
+    z_loss: float,
 ) -> Any:
-    return ops.linear_cross_entropy_backward(
-        grad, hidden, weight, target, normaliser, ignore_index, reduction, "weight" not in needs
-    )
+    call = grad, hidden, weight, target, normaliser, ignore_index, reduction, "weight" not in needs
+    terms = bias, scale, soft_cap, label_smoothing, z_loss
+    if "bias" in needs:
+        return ops.linear_cross_entropy_bias_backward(*call, *terms)
+    return *ops.linear_cross_entropy_backward(*call, *terms), None
 
 
 @linear_cross_entropy.samples
@@ -47,4 +62,6 @@ def samples() -> Iterator[dict[str, Any]]:
 
 @linear_cross_entropy.benchmarks
 def benchmarks(device: str) -> Iterator[dict[str, Any]]:
-    yield case((256,), 128, 32000) if device == "cpu" else case((8192,), 2048, 128256)
+    tokens, width, classes = (256, 128, 32000) if device == "cpu" else (8192, 2048, 128256)
+    yield case((tokens,), width, classes)
+    yield case((tokens,), width, classes, soft_cap=30.0, _label="soft cap")

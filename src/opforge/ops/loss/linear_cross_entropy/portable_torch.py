@@ -7,6 +7,7 @@ import torch
 from opforge import Error
 
 from ..cross_entropy_chunks import forward
+from ..cross_entropy_torch import absorb
 
 
 def launch(
@@ -20,19 +21,4 @@ def launch(
                 needs=f"0 to {len(weight) - 1}, or ignore_index, which is {ignore_index}",
                 found=str(int(wrong[0])),
             )
-    forward(_absorb, hidden, weight, target, ignore_index, *rest)
-
-
-def _absorb(
-    logits: torch.Tensor,
-    target: torch.Tensor,
-    first: int,
-    normaliser: torch.Tensor,
-    picked: torch.Tensor,
-) -> None:
-    wide, column = logits.to(normaliser.dtype), (target - first).long()
-    nearest = column.clamp(0, logits.shape[1] - 1)
-    torch.where(nearest == column, wide.gather(1, nearest[:, None])[:, 0], picked, out=picked)
-    largest = wide.amax(1)
-    here = wide.sub_(largest[:, None]).exp_().sum(1).log_() + largest
-    torch.logaddexp(normaliser, here, out=normaliser)
+    forward(absorb, hidden, weight, target, ignore_index, *rest)

@@ -1,5 +1,7 @@
 import torch
 
+from ..cross_entropy_plain import logits_of
+
 
 def linear_cross_entropy(
     hidden: torch.Tensor,
@@ -7,12 +9,23 @@ def linear_cross_entropy(
     target: torch.Tensor,
     ignore_index: int,
     reduction: str,
+    bias: torch.Tensor | None,
+    scale: float,
+    soft_cap: float | None,
+    label_smoothing: float,
+    z_loss: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    logits = (hidden @ weight.T).to(torch.promote_types(hidden.dtype, torch.float32))
-    loss = torch.nn.functional.cross_entropy(
+    logits = logits_of(hidden, weight, bias, scale, soft_cap)
+    losses = torch.nn.functional.cross_entropy(
         logits.reshape(-1, len(weight)),
         target.reshape(-1).long(),
         ignore_index=ignore_index,
-        reduction=reduction,
-    )
-    return loss.view(target.shape if reduction == "none" else ()), logits.detach().logsumexp(-1)
+        reduction="none",
+        label_smoothing=label_smoothing,
+    ).view(target.shape)
+    normaliser, kept = logits.logsumexp(-1), target != ignore_index
+    if z_loss:
+        losses = losses + z_loss * normaliser.where(kept, 0).square()
+    if reduction != "none":
+        losses = losses.sum() / kept.sum() if reduction == "mean" else losses.sum()
+    return losses, normaliser.detach()

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from opforge import FLOATS, Tensor, float32, float64, int32, int64, normal, operator, require
+from opforge import FLOATS, Tensor, float32, float64, int32, int64, operator
 
-from ..cross_entropy_contract import check, sample_cases
+from ..cross_entropy_contract import backward_cases, check_terms, gradients
 
 
 @operator(dtypes=FLOATS, outputs=("grad_hidden", "grad_weight"))
@@ -16,20 +16,21 @@ def linear_cross_entropy_backward(
     ignore_index: int,
     reduction: str,
     frozen_weight: bool = False,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    soft_cap: float | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of linear_cross_entropy, given its loss's and each token's logsumexp.
 
     With frozen_weight, grad_weight has no rows.
     """
-    loss, _ = check(hidden, weight, target, reduction)
-    require(dloss.shape == loss.shape, "dloss must have the shape of the loss")
-    require(normaliser.shape == target.shape, "normaliser must have the shape of target")
-    return hidden.like(), weight.like((0, weight.shape[1]) if frozen_weight else None)
+    outputs = gradients(dloss, hidden, weight, target, normaliser, reduction, frozen_weight)
+    check_terms(weight, bias, soft_cap, label_smoothing)
+    return outputs
 
 
 @linear_cross_entropy_backward.samples
 def samples() -> Iterator[dict[str, Any]]:
-    for each in sample_cases():
-        tokens = each["hidden"].shape[:-1]
-        dloss = normal(*tokens) if each["reduction"] == "none" else normal()
-        yield each | {"dloss": dloss, "normaliser": normal(*tokens, mean=8), "_gradients": []}
+    yield from backward_cases()

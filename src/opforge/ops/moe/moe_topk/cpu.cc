@@ -54,6 +54,9 @@ __attribute__((noinline)) void choose_any(const T* logits, int64_t experts, int6
 template <typename T>
 struct MoeTopk {
   Status plan(const Args& args, Plan& plan) {
+    if (args.scoring != "softmax" || args.bias || args.groups > 1 || args.scale != 1) {
+      return plan.decline("routes by a plain softmax only");
+    }
     return args.logits.size(-1) > 1 << 30 ? plan.decline("has too many experts") : ok;
   }
 

@@ -58,6 +58,9 @@ struct MoeTopk {
   dim3 grid, block;
 
   Status plan(const Args& args, Plan& plan) {
+    if (args.scoring != "softmax" || args.bias || args.groups > 1 || args.scale != 1) {
+      return plan.decline("routes by a plain softmax only");
+    }
     const int64_t experts = args.logits.size(-1);
     unsigned width = 1;
     while (width < gpu::lane_group && width * held < experts) width *= 2;

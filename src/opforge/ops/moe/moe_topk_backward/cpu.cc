@@ -7,6 +7,13 @@ namespace simd = opforge::simd;
 // With p the softmax, a logit's gradient is p * (its own dy - the sum of p * dy over the choices).
 template <typename T>
 struct MoeTopkBackward {
+  Status plan(const Args& args, Plan& plan) {
+    if (args.scoring != "softmax" || args.scale != 1) {
+      return plan.decline("routes by a plain softmax only");
+    }
+    return ok;
+  }
+
   Status launch(const Args& args, const Context& context) const {
     const int64_t experts = args.logits.size(-1), k = args.dy.size(-1);
     OPFORGE_TRY(check_range(context, "expert_ids", args.expert_ids, experts));

@@ -45,6 +45,9 @@ struct MoeTopkBackward {
   dim3 grid;
 
   Status plan(const Args& args, Plan& plan) {
+    if (args.scoring != "softmax" || args.scale != 1) {
+      return plan.decline("routes by a plain softmax only");
+    }
     const int64_t blocks = opforge::ceil_div(args.logits.rows(), tokens_per_block);
     if (args.logits.size(-1) > 1 << 30 || args.dy.size(-1) > 1 << 30 || blocks > INT32_MAX) {
       return plan.decline("has too large a row or grid");
