@@ -15,6 +15,7 @@ struct Backward {
   int64_t chunks;
 
   Status plan(const Args& args, Plan& plan) {
+    if (args.offset != 0) return plan.decline("takes no offset");
     OPFORGE_TRY(require_rows(plan, {&args.dy, &dx_of<Added>(args), &args.x, &args.weight}));
     const int64_t hidden = args.x.size(-1);
     // The thread count plays no part, so that results are the same on any machine.

@@ -151,6 +151,7 @@ struct Backward {
   int blocks;
 
   Status plan(const Args& args, Plan& plan) {
+    if (args.offset != 0) return plan.decline("takes no offset");
     const Input& dx = dx_of<Added>(args);
     OPFORGE_TRY(require_rows(plan, {&args.dy, &dx, &args.x, &args.weight}));
     const int64_t hidden = args.x.size(-1);

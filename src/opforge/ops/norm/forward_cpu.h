@@ -13,6 +13,7 @@ struct Forward {
   static constexpr bool strided = true;
 
   Status plan(const Args& args, Plan& plan) {
+    if (args.offset != 0 || !args.round_first) return plan.decline("has only Llama's form");
     return require_rows(plan, {&args.x, &residual_of<Added>(args), &args.weight});
   }
 

@@ -81,6 +81,7 @@ struct Forward {
   dim3 grid, block;
 
   Status plan(const Args& args, Plan& plan) {
+    if (args.offset != 0 || !args.round_first) return plan.decline("has only Llama's form");
     const Input& residual = residual_of<Added>(args);
     OPFORGE_TRY(require_rows(plan, {&args.x, &residual, &args.weight}));
     const int64_t rows = args.x.rows(), hidden = args.x.size(-1);

@@ -55,6 +55,7 @@ struct Operands {
 
 // Rows may lie anywhere, as after a transpose of [B, S, heads, D], but each must be dense.
 inline Status require_dense_rows(const Args& args, Plan& plan) {
+  if (args.cos.size(-1) != args.q.size(3)) return plan.decline("rotates every column");
   const Input* tensors[] = {&args.q, &args.k, &args.cos, &args.sin};
   for (const Input* tensor : tensors) {
     if (tensor->numel() > 0 && tensor->stride(-1) != 1) return plan.copy(*tensor);

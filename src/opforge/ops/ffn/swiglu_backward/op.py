@@ -4,7 +4,7 @@ from typing import Any
 from opforge import FLOATS, Tensor, normal, operator, require
 
 
-@operator(dtypes=FLOATS, outputs=("grad_gate", "grad_up"))
+@operator(dtypes=FLOATS, outputs=("grad_gate", "grad_up"), backward_of="swiglu")
 def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of swiglu(gate, up), given dy, the gradient of its output."""
     require(up.shape == gate.shape, "up must have the shape of gate")

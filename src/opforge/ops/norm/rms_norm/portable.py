@@ -4,31 +4,50 @@ import triton.language as tl
 
 from opforge import Tensor, float64
 
+from ..rows_triton import inverse_rms, warps_for
+
 MAX_HIDDEN = 65536
 
 
 @triton.jit
 def _normalise(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, hidden: int, eps: float, BLOCK: tl.constexpr
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    hidden: int,
+    eps: float,
+    offset: float,
+    ROUND_FIRST: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < hidden
     offsets = tl.program_id(0).to(tl.int64) * hidden + columns
     row = tl.load(x + offsets, inside, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(row * row) / hidden + eps)
-    normed = (row * scale).to(out.dtype.element_ty).to(tl.float32)
-    tl.store(out + offsets, normed * tl.load(weight + columns, inside).to(tl.float32), inside)
+    normed = row * inverse_rms(row, hidden, eps)
+    if ROUND_FIRST:
+        normed = normed.to(out.dtype.element_ty).to(tl.float32)
+    weights = offset + tl.load(weight + columns, inside).to(tl.float32)
+    tl.store(out + offsets, normed * weights, inside)
 
 
-def plan(x: Tensor, weight: Tensor, eps: float) -> str | None:
+def plan(x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool) -> str | None:
     if x.dtype == float64:
         return "has no float64 variant"
     return f"holds rows of at most {MAX_HIDDEN}" if x.shape[-1] > MAX_HIDDEN else None
 
 
-def launch(x: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tensor) -> None:
+def launch(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    offset: float,
+    round_first: bool,
+    out: torch.Tensor,
+) -> None:
     if x.numel():
         hidden = x.shape[-1]
         block = triton.next_power_of_2(hidden)
-        warps = min(max(block // 512, 1), 16)
-        _normalise[(x.numel() // hidden,)](x, weight, out, hidden, eps, block, num_warps=warps)
+        _normalise[(x.numel() // hidden,)](
+            x, weight, out, hidden, eps, offset, round_first, block, num_warps=warps_for(block)
+        )

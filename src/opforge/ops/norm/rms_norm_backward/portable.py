@@ -4,6 +4,8 @@ import triton.language as tl
 
 from opforge import Tensor, float64
 
+from ..rows_triton import inverse_rms, warps_for
+
 MAX_HIDDEN = 32768
 MAX_PROGRAMS = 512
 
@@ -18,18 +20,19 @@ def _differentiate(
     rows: int,
     hidden: int,
     eps: float,
+    offset: float,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < hidden
-    weights = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    weights = offset + tl.load(weight + columns, inside, 0.0).to(tl.float32)
     share = tl.zeros((BLOCK,), tl.float32)
     row = tl.program_id(0).to(tl.int64)
     while row < rows:
         offsets = row * hidden + columns
         values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
         grads = tl.load(dy + offsets, inside, 0.0).to(tl.float32)
-        scale = tl.rsqrt(tl.sum(values * values) / hidden + eps)
+        scale = inverse_rms(values, hidden, eps)
         normed, weighted = values * scale, grads * weights
         along_x = tl.sum(weighted * normed) / hidden
         tl.store(grad_x + offsets, scale * (weighted - normed * along_x), inside)
@@ -38,7 +41,7 @@ def _differentiate(
     tl.store(shares + tl.program_id(0) * hidden + columns, share, inside)
 
 
-def plan(dy: Tensor, x: Tensor, weight: Tensor, eps: float) -> str | None:
+def plan(dy: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> str | None:
     if x.dtype == float64:
         return "has no float64 variant"
     return f"holds rows of at most {MAX_HIDDEN}" if x.shape[-1] > MAX_HIDDEN else None
@@ -49,6 +52,7 @@ def launch(
     x: torch.Tensor,
     weight: torch.Tensor,
     eps: float,
+    offset: float,
     grad_x: torch.Tensor,
     grad_weight: torch.Tensor,
 ) -> None:
@@ -67,7 +71,8 @@ def launch(
         rows,
         hidden,
         eps,
+        offset,
         block,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=warps_for(block),
     )
     grad_weight.copy_(shares.sum(0))

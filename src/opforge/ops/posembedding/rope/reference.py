@@ -1,6 +1,6 @@
 import torch
 
-from ..rope_torch import quarter_turn
+from ..rope_torch import on_first_columns, quarter_turn
 
 
 def rope(
@@ -10,6 +10,11 @@ def rope(
     sin: torch.Tensor,
     interleaved: bool,
     unsqueeze_dim: int,
+    partial: bool,
 ) -> tuple[torch.Tensor, ...]:
     cos, sin = cos.unsqueeze(unsqueeze_dim - 4), sin.unsqueeze(unsqueeze_dim - 4)
-    return tuple(x * cos + quarter_turn(x, interleaved) * sin for x in (q, k))
+
+    def rotate(x: torch.Tensor) -> torch.Tensor:
+        return x * cos + quarter_turn(x, interleaved) * sin
+
+    return tuple(on_first_columns(rotate, x, cos.shape[-1]) for x in (q, k))

@@ -1,0 +1,5 @@
+import torch
+
+
+def geglu(gate: torch.Tensor, up: torch.Tensor, approximate: str) -> torch.Tensor:
+    return torch.nn.functional.gelu(gate, approximate=approximate) * up
