@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from opforge.contract import (
     FLOATS,
     INTEGERS,
+    DType,
     LaunchOnly,
     Overwritten,
     Tensor,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 __all__ = [
     "FLOATS",
     "INTEGERS",
+    "DType",
     "Error",
     "LaunchOnly",
     "Overwritten",

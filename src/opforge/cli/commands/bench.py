@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
@@ -53,7 +52,7 @@ def command(
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         say(machine)
         for subject in subjects(opened, op or (), target):
-            if subject.operator.name.endswith("_backward") and not op:
+            if subject.contract.backward_of and not op:
                 continue  # Timed as the backward pass of its operator.
             for rows in bench(subject, [BY_NAME[name] for name in names], note, rounds):
                 groups.append(rows)
@@ -65,8 +64,22 @@ def command(
     if plot:
         plotting.draw(groups, machine, plot)
     if json:
-        results = [dataclasses.asdict(row) for rows in groups for row in rows]
+        results = [_document(row) for rows in groups for row in rows]
         print_json({"machine": machine, "results": results})
+
+
+def _document(row: "Row") -> dict[str, object]:
+    return {
+        "op": row.op,
+        "case": row.case,
+        "direction": row.direction,
+        "candidate": row.candidate,
+        "ours": row.ours,
+        "median_us": row.median_us,
+        "spread": row.spread,
+        "wall_us": row.wall_us,
+        "gigabytes_per_s": row.gigabytes_per_s,
+    }
 
 
 def _print_group(rows: Sequence["Row"]) -> None:

@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import faulthandler
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -65,10 +64,12 @@ def command(
 
     passed = all(result.ok for result in results)
     if json:
-        rows = [dataclasses.asdict(result) for result in results]
-        skipped = [row for row in rows if row["skipped"]]
         print_json(
-            {"ok": passed, "results": [r for r in rows if r not in skipped], "skipped": skipped}
+            {
+                "ok": passed,
+                "results": [_document(result) for result in results if not result.skipped],
+                "skipped": [_document(result) for result in results if result.skipped],
+            }
         )
     raise typer.Exit(0 if passed else 1)
 
@@ -78,6 +79,18 @@ def _parse_expectation(text: str) -> tuple[str, str]:
     if not name or not impl:
         raise typer.BadParameter(f"{text!r} is not like rms_norm=vendor.cpu", param_hint="--expect")
     return name, impl
+
+
+def _document(result: "Result") -> dict[str, object]:
+    return {
+        "op": result.op,
+        "impl": result.impl,
+        "ok": result.ok,
+        "detail": result.detail,
+        "calls": result.calls,
+        "declined": result.declined,
+        "skipped": result.skipped,
+    }
 
 
 def _line(result: "Result") -> str:
