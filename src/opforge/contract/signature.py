@@ -70,6 +70,14 @@ class Parameter:
         marks = "overwritten " * self.overwritten + "launch-only " * self.launch_only
         return f"{self.name}: {marks}{self.type_name}"
 
+    def is_default(self, value: Any) -> bool:
+        try:
+            given, default = self.plain(value), self.plain(self.default)
+        except (TypeError, OverflowError):  # A tensor, a symbol, or no default at all.
+            return False
+        # Equality would take -0.0 for 0.0, and never a NaN for itself.
+        return repr(given) == repr(default) if self.kind is Kind.FLOAT else bool(given == default)
+
     def plain(self, value: Any) -> Any:
         """A scalar, string or list as the plain Python type of its kind; else a TypeError."""
         if value is None and self.optional:

@@ -31,6 +31,9 @@ class Site:
     def run(self, *args: Any) -> Any:
         """Run a call that the framework has already seen."""
 
+    def watch(self, watcher: Callable[..., int], /) -> None:
+        """From now on, add what this makes of a call's arguments to the key."""
+
 def attach(
     exchange_table: object,
     tensor_type: type,

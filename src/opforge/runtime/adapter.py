@@ -83,7 +83,7 @@ class LaunchPlan(NamedTuple):
 
 
 class FunctionPlan(NamedTuple):
-    """A Python function that takes any layout and returns its own outputs."""
+    """A Python function that takes any layout, all by position, and returns its own outputs."""
 
     function: Callable[..., Any]
 

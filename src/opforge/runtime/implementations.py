@@ -1,5 +1,6 @@
 """The kinds of implementation. Each accepts a call with a plan, or declines it with a reason."""
 
+import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from opforge.build.project import OperatorFolder
 from opforge.contract import Contract, Tensor, int64
 from opforge.errors import Error, KernelError, Unavailable
 from opforge.platforms import Platform
-from opforge.runtime import _caller, libraries
+from opforge.runtime import _caller, growth, libraries, plugin_sources
 from opforge.runtime.adapter import (
     Call,
     Device,
@@ -35,6 +36,9 @@ class Implementation(ABC):
         self.folder = folder
         self.id = identifier
         self.kind = identifier.partition(".")[0]
+        self.minds_launch_only = False
+        """Whether it turned out to be older than a launch-only parameter, whose value then decides
+        if it can take a call."""
 
     @property
     @abstractmethod
@@ -57,6 +61,11 @@ class Implementation(ABC):
     def prepare(self, call: Call) -> Prepared | str:
         """A plan for a call on a device that it is meant for, or the reason for declining."""
 
+    def _why_too_old(self, count: int, values: Sequence[Any]) -> str | None:
+        contract = self.folder.contract
+        self.minds_launch_only = any(each.launch_only for each in contract.parameters[count:])
+        return growth.why_too_old(contract, count, values)
+
 
 class Native(Implementation):
     """A kernel library: the folder's own, or a plugin's source file or finished library."""
@@ -67,7 +76,6 @@ class Native(Implementation):
         super().__init__(folder, identifier)
         self.platform = platform
         self._file = file
-        self._prebuilt = file if file is not None and file.suffix == ".so" else None
         self._kernels: dict[str | None, Kernel | str] = {}
 
     @property
@@ -75,27 +83,30 @@ class Native(Implementation):
         return (self.platform.name,)
 
     def why_unavailable(self) -> str | None:
-        if self._prebuilt:
-            return None
         return libraries.why_unavailable(self.folder, self.platform, self._file)
 
     def kernel(self, arch: str | None) -> Kernel | str:
         """The loaded library, or why there is none. One that fails to build raises."""
         if arch not in self._kernels:
             try:
-                path = self._prebuilt or libraries.find_library(
-                    self.folder, self.platform, arch, self._file
-                )
-                self._kernels[arch] = load_kernel(path, self.folder.contract)
+                self._kernels[arch] = load_kernel(self._library(arch), self.folder.contract)
             except Unavailable as reason:
                 self._kernels[arch] = str(reason)
         return self._kernels[arch]
 
+    def kernel_for(self, arch: str | None, values: Sequence[Any]) -> Kernel | str:
+        """The same, if the library has every parameter that this call sets."""
+        kernel = self.kernel(arch)
+        if isinstance(kernel, str):
+            return kernel
+        return self._why_too_old(kernel.taken, values) or kernel
+
     def prepare(self, call: Call) -> Prepared | str:
-        kernel = self.kernel(call.device.arch)
+        kernel = self.kernel_for(call.device.arch, call.values)
         if isinstance(kernel, str):
             return kernel
         contract = self.folder.contract
+        kinds = parameter_kinds(contract)[: kernel.taken]
         outputs = _allocations(contract, call)
         copies = _copies(contract, call, kernel.strided)
         while True:
@@ -103,12 +114,10 @@ class Native(Implementation):
                 (value.shape, value.strides, value.dtype.code, value.dtype.bits, value.alignment)
                 if type(value) is View
                 else value
-                for value in (*_after_copies(call, copies), *outputs)
+                for value in (*_after_copies(call, copies)[: kernel.taken], *outputs)
             ]
             device_type, number = self.platform.dlpack_device, call.device.number
-            answer = _caller.plan(
-                kernel.address, self._kinds, values, device_type, number, self._error
-            )
+            answer = _caller.plan(kernel.address, kinds, values, device_type, number, self._error)
             if isinstance(answer, str):
                 return answer or "declined without a reason"
             if not isinstance(answer, int):
@@ -119,9 +128,10 @@ class Native(Implementation):
                 raise self._error("plan", "it asked for a copy of what is a fresh tensor already")
             copies += wanted
 
-    @cached_property
-    def _kinds(self) -> bytes:
-        return parameter_kinds(self.folder.contract)
+    def _library(self, arch: str | None) -> Path:
+        if self._file is None or self._file.suffix == ".so":
+            return libraries.find_library(self.folder, self.platform, arch, self._file)
+        return plugin_sources.find_library(self.folder, self.platform, arch, self._file)
 
     def _error(self, phase: str, message: str) -> KernelError:
         reason = message or "it gave no reason"
@@ -149,6 +159,22 @@ class Python(Implementation):
 
     @cached_property
     def function(self) -> Callable[..., Any]:
+        """Has the contract's parameters, and raises if one that it lacks is set."""
+        contract, callee = self.folder.contract, self._callee(self._named_function())
+        if callee.count == len(contract.parameters):
+            return self._named_function()
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            bound = inspect.signature(contract.function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            values = list(bound.arguments.values())
+            if reason := growth.why_too_old(contract, callee.count, values):
+                raise Error(f"{self.id} of {contract.name} {reason}", fix="add that parameter")
+            return callee(*values)
+
+        return function
+
+    def _named_function(self) -> Callable[..., Any]:
         function = getattr(self.module, self.folder.name, None)
         if not callable(function):
             raise Error(
@@ -180,15 +206,33 @@ class Python(Implementation):
         if self._absence:
             return self._absence
         contract, module = self.folder.contract, self.module
-        launch = getattr(module, "launch", None)
-        copies = _copies(contract, call, getattr(module, "STRIDED", False)) if launch else []
-        if plan := getattr(module, "plan", None):
-            reason = contract.invoke(plan, contract.planned(_after_copies(call, copies)))
-            if reason is not None:
-                return str(reason)
-        if launch:
-            return LaunchPlan(launch, copies, _allocations(contract, call))
-        return FunctionPlan(self.function)
+        run, plan = self._callees
+        if reason := self._why_too_old(run.count, call.values):
+            return reason
+        launches = getattr(module, "launch", None) is not None
+        copies = _copies(contract, call, getattr(module, "STRIDED", False)) if launches else []
+        if plan and (answer := plan(*contract.planned(_after_copies(call, copies)))) is not None:
+            return str(answer)
+        if launches:
+            return LaunchPlan(run.direct(), copies, _allocations(contract, call))
+        return FunctionPlan(run.direct())
+
+    @cached_property
+    def _callees(self) -> tuple[growth.Callee, growth.Callee | None]:
+        """What does the work, and its plan."""
+        launch, plan = (getattr(self.module, name, None) for name in ("launch", "plan"))
+        run = self._callee(launch or self._named_function(), with_outputs=launch is not None)
+        return run, plan and growth.Callee(plan, self.folder.contract, self._first, run.count)
+
+    def _callee(self, function: Callable[..., Any], with_outputs: bool = False) -> growth.Callee:
+        contract = self.folder.contract
+        variadic = self._first or len(contract.parameters)
+        return growth.Callee(function, contract, self._first, variadic, with_outputs)
+
+    @property
+    def _first(self) -> int | None:
+        """A file in the operator's folder is kept up with op.py, and a plugin is not."""
+        return None if isinstance(self._source, Path) else growth.first_released(self.folder)
 
 
 class Triton(Python):

@@ -1,4 +1,4 @@
-"""Loads a kernel library and checks that it speaks our ABI and this contract."""
+"""Loads a kernel library and checks that it speaks our ABI and this contract, or an earlier one."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opforge.contract import Contract
 from opforge.errors import BuildError
+from opforge.runtime import growth
 
 ABI_VERSION = 1
 _STRIDED = 1
@@ -29,6 +30,8 @@ class Kernel(NamedTuple):
     address: int
     """Of its OpforgeKernel. Libraries are never unloaded."""
     strided: bool
+    taken: int
+    """How many of the contract's parameters it was compiled with."""
 
 
 def parameter_kinds(contract: Contract) -> bytes:
@@ -62,6 +65,8 @@ def load_kernel(path: Path, contract: Contract) -> Kernel:
             found=f"ABI version {head.abi_version}",
             fix="rebuild it with this opforge, or install the opforge that built it",
         )
-    if (signature := (head.signature or b"").decode(errors="replace")) != contract.signature:
-        raise BuildError(refusal, needs=contract.signature, found=signature, fix="rebuild it")
-    return Kernel(path, address, bool(head.flags & _STRIDED))
+    signature = (head.signature or b"").decode(errors="replace")
+    for count in growth.counts(contract):
+        if growth.earlier(contract, count).signature == signature:
+            return Kernel(path, address, bool(head.flags & _STRIDED), count)
+    raise BuildError(refusal, needs=contract.signature, found=signature, fix="rebuild it")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
+from opforge.build.project import OperatorFolder
 from opforge.runtime.implementations import Implementation
 
 KINDS = ("vendor", "portable", "reference")
-_BACKWARD = "_backward"
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,24 @@ class Policy:
         """Equal for equal policies, so that entering a block again finds its plans again."""
         return repr([getattr(self, field.name) for field in fields(self)]).encode()
 
-    def order(self, package: str, name: str) -> tuple[str, ...]:
-        """The kinds and ids to try. NAME_backward follows NAME unless it has its own entry."""
-        if self.per_op:
-            orders = dict(self.per_op)
-            for bare in (name.lower(), name.lower().removesuffix(_BACKWARD)):
-                if order := orders.get(f"{package.lower()}::{bare}") or orders.get(bare):
-                    if bare == name.lower():
-                        return order
-                    # A plugin may supply only the forward pass, so each id is followed by its kind.
-                    widened = (each for choice in order for each in (choice, choice.split(".")[0]))
-                    return tuple(dict.fromkeys(widened))
+    def order(self, folder: OperatorFolder) -> tuple[str, ...]:
+        """The kinds and ids to try. A backward operator with no entry follows its forward one."""
+        if order := self._entry(folder.project.package, folder.name):
+            return order
+        forward = folder.contract.backward_of if self.per_op else None
+        if forward and (order := self._entry(folder.project.package, forward)):
+            # A plugin may supply only the forward pass, so each id is followed by its kind.
+            widened = (each for choice in order for each in (choice, choice.split(".")[0]))
+            return tuple(dict.fromkeys(widened))
         return (*self.prefer, *KINDS)
 
-    def why_no_derivative(self, package: str, name: str, reference: Implementation) -> str | None:
+    def _entry(self, package: str, name: str) -> tuple[str, ...] | None:
+        orders = dict(self.per_op)
+        return orders.get(f"{package}::{name}".lower()) or orders.get(name.lower())
+
+    def why_no_derivative(self, reference: Implementation) -> str | None:
         """Why PyTorch may not differentiate the reference, where there is no rule to use."""
-        if self.strict and not matches(reference, self.order(package, name)[0]):
+        if self.strict and not matches(reference, self.order(reference.folder)[0]):
             return "the policy is strict, and the reference is not its first choice"
         return self.why_barred(reference)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from opforge import platforms
 from opforge.build.project import OperatorFolder, Project, open_library
+from opforge.contract import Contract
 from opforge.errors import Error, suggestion
 from opforge.runtime import _caller
 from opforge.runtime.implementations import (
@@ -44,6 +45,20 @@ class Operator:
     @cached_property
     def own(self) -> tuple[Implementation, ...]:
         return tuple(own_implementations(self.folder))
+
+    def checked_contract(self) -> Contract:
+        """The contract, with what it says of other operators held against the project."""
+        contract, known = self.folder.contract, self.folder.project.operators
+        forward = contract.backward_of
+        implied = self.name.lower() == f"{forward}_backward".lower()
+        others = [name for name in known if name != self.name]
+        if forward is not None and not implied and forward not in others:
+            raise Error(
+                f"{self.name} has backward_of={forward!r}, which is no other operator of "
+                f"{self.package}",
+                fix=suggestion(forward, others),
+            )
+        return contract
 
     def implementations(self) -> tuple[Implementation, ...]:
         """Plugins' first, the latest foremost: whoever installs one wants it to run."""

@@ -43,7 +43,7 @@ def select(operator: Operator, call: Call, policy: Policy) -> tuple[Implementati
     winner, declined = _search(operator, call, policy)
     if winner is None:
         rejected = _reasons(operator, call, policy, None, declined)
-        first = policy.order(operator.package, operator.name)[0]
+        first = policy.order(operator.folder)[0]
         subject = "no implementation can"
         if policy.strict:
             subject = f"the policy is strict, and its first choice, {first}, cannot"
@@ -70,7 +70,7 @@ def _search(
 ) -> tuple[tuple[Implementation, Prepared] | None, dict[str, str]]:
     """The winner, and the reasons of those that were asked before it."""
     candidates = operator.implementations()
-    order = policy.order(operator.package, operator.name)
+    order = policy.order(operator.folder)
     declined: dict[str, str] = {}
     for choice in order[:1] if policy.strict else order:
         for candidate in candidates:
@@ -92,7 +92,7 @@ def _reasons(
     winner: Implementation | None,
     declined: dict[str, str],
 ) -> dict[str, str]:
-    order = policy.order(operator.package, operator.name)
+    order = policy.order(operator.folder)
 
     def never_asked(candidate: Implementation) -> str:
         if not any(matches(candidate, choice) for choice in order):

@@ -11,6 +11,7 @@ from modes import as_numpy, close, compiled_modes, every_mode, graph_mode, norma
 
 import opforge
 import opforge.mindspore
+from opforge.runtime import registry
 
 TESTS = Path(__file__).resolve().parents[2]
 library = opforge.mindspore.load()
@@ -386,6 +387,30 @@ def test_a_registered_kernel_takes_over_from_the_next_call(tmp_path):
     close(as_numpy(probe.positives(x)), [1, 3])
     opforge.register("probe::positives", "vendor.other", tmp_path / "negatives.cc", platform="cpu")
     close(as_numpy(probe.positives(x)), [-2])
+
+
+@every_mode
+def test_a_kernel_takes_only_the_calls_that_it_has_parameters_for(mode, tmp_path):
+    (tmp_path / "older.cc").write_text("""
+        #include "op.h"
+        struct Older {
+          Status launch(const Args& args, const Context&) const {
+            for (int i = 0; i < args.x.numel(); ++i) args.out.data<double>()[i] = 7;
+            return ok;
+          }
+        };
+        OPFORGE_KERNEL(Older)
+    """)
+    opforge.register("extras::affine", "vendor.older", tmp_path / "older.cc", platform="cpu")
+    x = np.float64([1, 2])
+
+    def calls(x):
+        return extras.affine(x, x, 3.0), extras.affine(x, x), extras.affine(x, x, 2.0)
+
+    try:
+        close(np.stack(run(mode, calls, x)), [4 * x, [7, 7], 3 * x])
+    finally:
+        registry.additions.pop()
 
 
 def test_threads_call_at_once():

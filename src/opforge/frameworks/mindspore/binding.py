@@ -61,7 +61,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         self.add_prim_attr("constexpr_prim", True)
         self.add_prim_attr("forbid_reuse_result", True)  # The policy may have changed.
         self._operator, self._ops = operator, ops
-        self._contract = operator.folder.contract
+        self._contract = operator.checked_contract()
         self._eager = Eager(operator, ops)
 
     def function(self) -> Any:

@@ -22,7 +22,7 @@ from opforge.runtime import _caller
 from opforge.runtime.implementations import Native
 from opforge.runtime.kernel import Kernel
 
-_SCRIPT_FORMAT = 1
+_SCRIPT_FORMAT = 2
 _NO_DTYPE = DType("", 0, 0)
 
 
@@ -74,7 +74,7 @@ def make_script(
         entries.append(_written(slot, int64, bounded=first_output + contract.outputs.index(name)))
 
     libraries = [_library(candidate) for candidate in candidates]
-    head = _numbers(_SCRIPT_FORMAT, _thread_count()) + _sized(contract.name.encode())
+    head = _numbers(_SCRIPT_FORMAT, _thread_count(), len(values)) + _sized(contract.name.encode())
     parts = [head, _numbers(len(libraries)), *libraries, _numbers(len(entries)), *entries]
     return ms.Tensor(np.frombuffer(b"".join(parts), np.uint8))
 
@@ -113,7 +113,7 @@ def _thread_count() -> int:
 def _library(candidate: Native) -> bytes:
     kernel = candidate.kernel(None)
     assert isinstance(kernel, Kernel)
-    return _sized(candidate.id.encode()) + _sized(os.fsencode(kernel.path))
+    return _sized(candidate.id.encode()) + _sized(os.fsencode(kernel.path)) + _numbers(kernel.taken)
 
 
 def _entry(

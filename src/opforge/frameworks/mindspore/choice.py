@@ -23,7 +23,7 @@ def choose(
 
 def candidates(operator: Operator, values: Sequence[Any], policy: Policy) -> list[Native]:
     """For a call whose sizes are still open: what selection would ask, in its order."""
-    order, device = policy.order(operator.package, operator.name), host_device()
+    order, device = policy.order(operator.folder), host_device()
     found = [
         each
         for wanted in (order[:1] if policy.strict else order)
@@ -31,7 +31,7 @@ def candidates(operator: Operator, values: Sequence[Any], policy: Policy) -> lis
         if isinstance(each, Native)
         and matches(each, wanted)
         and not (each.why_not_on(device) or policy.why_barred(each))
-        and not isinstance(each.kernel(device.arch), str)
+        and not isinstance(each.kernel_for(device.arch, values), str)
     ]
     if not found:
         selection.select(operator, make_call(values, ()), policy)  # Raises, with every reason.

@@ -142,14 +142,15 @@ def _key_function(contract: Contract) -> Any:
             known = f"({arg}._shape, dtypes.get(id({arg}._dtype)) or str({arg}.dtype))"
             parts.append(f"{known} if isinstance({arg}, tensor) else type({arg})")
         elif parameter.launch_only:
-            parts.append(f"{arg} is None")
+            # An implementation that is older than the parameter takes only its default.
+            parts.append(f"({arg} is None, parameters[{index}].is_default({arg}))")
         else:
             # Equality alone would take -0.0 for 0.0, and True for 1.
             parts.append(f"{arg} if type({arg}) is float and {arg} else (type({arg}), repr({arg}))")
     names = ", ".join(f"a{index}" for index in range(len(parts)))
     source = f"lambda policy, additions, {names}: (policy, additions, {', '.join(parts)})"
     dtypes = {id(theirs): ours.name for ours, theirs in MINDSPORE_DTYPES.items()}
-    return eval(source, {"tensor": ms.Tensor, "dtypes": dtypes})
+    return eval(source, {"tensor": ms.Tensor, "dtypes": dtypes, "parameters": contract.parameters})
 
 
 @functools.lru_cache(MAX_PREPARED)

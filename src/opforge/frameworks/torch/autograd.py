@@ -62,7 +62,7 @@ class Gradients:
                 f"{name} has no {purpose}", fix=f"add {self._operator.folder.path}/reference.py"
             )
         policy, package = scope.current.get().policy, self._operator.package
-        if reason := policy.why_no_derivative(package, name, self._operator.own[-1]):
+        if reason := policy.why_no_derivative(self._operator.own[-1]):
             raise Error(f"{name} has no {purpose} but through its reference", found=reason)
         outputs = as_tuple(self._contract.invoke(reference, args))
         if not torch._guards.detect_fake_mode(outputs):

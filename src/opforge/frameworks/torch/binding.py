@@ -35,7 +35,7 @@ def make(_opforge_compiling, _opforge_number, _opforge_registered, _opforge_call
 class Binding:
     def __init__(self, operator: Operator, ops: ModuleType) -> None:
         self.operator = operator
-        self.contract = operator.folder.contract
+        self.contract = operator.checked_contract()
         host.attach()
         self._gradients = Gradients(operator, ops)
         site = _caller.site(
@@ -45,7 +45,7 @@ class Binding:
             self._differentiable,
             self._irregular,
         )
-        self._run = site.run
+        self._run, self._watch = site.run, site.watch
         self._op = Registered.of(operator, site.run, self._gradients).op
         self.direct = _thin_function(self.contract, ops.__name__, self._op, site.call)
         """Takes the contract's own parameters."""
@@ -78,9 +78,15 @@ class Binding:
         call, place = describe_call(contract, args)
         with place.made_current():
             implementation, prepared = selection.select(operator, call, scope.current.get().policy)
+        if any(each.minds_launch_only for each in operator.implementations()):
+            self._watch(self._launch_only_defaults)
         runner = make_runner(contract, implementation.id, prepared, call, place)
         record = scope.Record(operator.name, operator.package, implementation.id)
         return runner, record, place.access.current_index, place.device.number
+
+    def _launch_only_defaults(self, *args: Any) -> int:
+        pairs = enumerate(zip(self.contract.parameters, args, strict=True))
+        return sum(1 << i for i, (p, value) in pairs if p.launch_only and p.is_default(value))
 
     def _observed(self, *args: Any) -> Any:
         return self._op(*plain_arguments(self.contract, args))

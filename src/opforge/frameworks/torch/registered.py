@@ -1,6 +1,5 @@
 """An operator's torch.library registration: the path of every call that something observes."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,13 +9,11 @@ from torch._functorch.utils import enable_single_level_autograd_function
 
 from opforge.build.modules import Modules
 from opforge.contract import Contract
-from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
-from opforge.errors import Error
 from opforge.frameworks.torch import transforms
 from opforge.frameworks.torch.autograd import Gradients
+from opforge.frameworks.torch.schema import free_name, has_stand_in, schema
 from opforge.runtime.registry import Operator
 
-_TYPES = dict(zip(Kind, ("Tensor", "SymInt", "float", "bool", "str", "SymInt[]"), strict=True))
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 
 
@@ -36,25 +33,23 @@ class Registered:
         key = (
             operator.folder.project.root,
             operator.package,
-            schema(contract) + contract.signature,
+            schema(contract, contract.name) + contract.signature,
         )
         if key not in cls._all:
-            cls._all[key] = cls(_free_namespace(operator.package, contract.name), contract)
+            cls._all[key] = cls(*free_name(operator.package, contract.name), contract)
         registered = cls._all[key]
         registered.contract, registered.run, registered.gradients = contract, run, gradients
         registered.modules = operator.folder.project.modules
         return registered
 
-    def __init__(self, namespace: str, contract: Contract) -> None:
-        name, tags = contract.name, [torch.Tag.pt2_compliant_tag]
+    def __init__(self, namespace: str, name: str, contract: Contract) -> None:
+        tags = [torch.Tag.pt2_compliant_tag]
         if contract.bounded:
             tags += [torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe]
+        self._stand_ins = {i for i, p in enumerate(contract.parameters) if has_stand_in(p)}
         self._library = library = torch.library.Library(namespace, "FRAGMENT")
-        library.define(schema(contract), tags=tags)
-        packet = getattr(getattr(torch.ops, namespace), name)
-        if not isinstance(packet, torch._ops.OpOverloadPacket):
-            raise Error(f"PyTorch keeps the name {name!r} for itself", fix="rename the operator")
-        self.op = packet.default
+        library.define(schema(contract, name), tags=tags)
+        self.op = getattr(getattr(torch.ops, namespace), name).default
         library.impl(name, self._compute, "CompositeExplicitAutograd")
         library.impl(name, self._autograd, "Autograd", with_keyset=True)
         for key in _AUTOCAST_KEYS:
@@ -64,7 +59,13 @@ class Registered:
 
     def _whole(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults."""
-        return (*args, *[parameter.default for parameter in self.contract.parameters[len(args) :]])
+        parameters = self.contract.parameters
+        if self._stand_ins:
+            args = [
+                parameters[i].default if arg is None and i in self._stand_ins else arg
+                for i, arg in enumerate(args)
+            ]
+        return (*args, *[parameter.default for parameter in parameters[len(args) :]])
 
     def _compute(self, *args: Any) -> Any:
         return self.run(*self._whole(args))
@@ -108,38 +109,3 @@ class Registered:
             return self.gradients.record(below, *args)
         with enable_single_level_autograd_function():
             return self.gradients.record(next_level, *args)
-
-
-def schema(contract: Contract) -> str:
-    declared: list[str] = []
-    defaulted = True  # A schema's defaults must come last.
-    for index, parameter in reversed(list(enumerate(contract.parameters))):
-        default = _default(parameter) if defaulted else ""
-        defaulted = bool(default)
-        kind = _TYPES[parameter.kind] + f"(a{index}!)" * parameter.overwritten
-        declared.append(f"{kind}{'?' * parameter.optional} {parameter.name}{default}")
-    returns = ", ".join(["Tensor"] * len(contract.outputs))
-    returns = returns if len(contract.outputs) == 1 else f"({returns})"
-    return f"{contract.name}({', '.join(reversed(declared))}) -> {returns}"
-
-
-def _default(parameter: Parameter) -> str:
-    """Empty if there is none, or if the schema language cannot spell it."""
-    if parameter.default is NO_DEFAULT:
-        return ""
-    value = parameter.plain(parameter.default)
-    if isinstance(value, str):
-        return f'="{value}"' if value.isascii() and value.isidentifier() else ""
-    if isinstance(value, float) and not (value == 0 or 1e-300 < abs(value) < 1e300):
-        return ""
-    return f"={value!r}"
-
-
-def _free_namespace(package: str, name: str) -> str:
-    """The package's name, numbered if another project or signature has this operator there."""
-    candidates = itertools.chain([package], (f"{package}_{n}" for n in itertools.count(2)))
-    return next(
-        namespace
-        for namespace in candidates
-        if not torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")
-    )

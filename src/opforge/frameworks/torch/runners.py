@@ -147,7 +147,7 @@ def _function_runner(contract: Contract, impl: str, function: Runner, call: Call
         return output.shape == shape
 
     def run(*args: Any) -> Any:
-        outputs = as_tuple(contract.invoke(function, args))
+        outputs = as_tuple(function(*args))
         if len(outputs) != len(expected) or not all(
             fits(output, *wanted) for output, wanted in zip(outputs, expected, strict=True)
         ):

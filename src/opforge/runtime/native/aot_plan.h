@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <memory>
 #include <new>
 
@@ -65,6 +66,7 @@ class Plan {
       }
       values[i] = {OPFORGE_TENSOR, layout.alignment, 0, {&tensors[i]}};
     }
+    drop_newer(values);
 
     Context context(host_memory, script_.threads);
     context.raw.workspace = accepted_.workspace_bytes ? spare.get() : nullptr;
@@ -143,6 +145,7 @@ class Plan {
       }
       values[i] = planned_value(i);
     }
+    drop_newer(values);
 
     OpforgePlan answer{};
     answer.size = sizeof answer;
@@ -157,6 +160,12 @@ class Plan {
       if (layout.staged) spare_bytes_ += padded(layout.bytes);
     }
     return true;
+  }
+
+  // Moves the outputs down over the arguments that the kernel does not have.
+  void drop_newer(OpforgeValue* values) const {
+    if (library_->taken == script_.arguments) return;
+    std::copy(values + script_.arguments, values + layouts_.size(), values + library_->taken);
   }
 
   OpforgeValue planned_value(size_t index) const {

@@ -1,5 +1,5 @@
 // The script: a tensor of bytes that tells the bridge what to call, and with what.
-// frameworks/mindspore/script.py writes it.
+// frameworks/mindspore/bridge.py writes it.
 #pragma once
 
 #include <opforge/abi.h>
@@ -12,7 +12,7 @@
 
 namespace aot {
 
-constexpr int64_t script_format = 1;
+constexpr int64_t script_format = 2;
 
 // The tensors of one call, as the framework hands them over. All are contiguous.
 struct Buffers {
@@ -42,24 +42,29 @@ struct Entry {
 
 struct Library {
   std::string id, path;
+  int64_t taken;  // Fewer than the script's arguments, if it was compiled for an earlier contract.
 };
 
 class Script {
  public:
   std::string name;
   int threads;
+  int64_t arguments;               // How many entries come before the outputs.
   std::vector<Library> libraries;  // In the policy's order.
   std::vector<Entry> entries;
 
   Script(std::string_view text, int slots) : rest_(text), slots_(slots) {
     check(number() == script_format);
     threads = number();
+    arguments = number();
     name = bytes();
     for (int64_t left = number(); left > 0; --left) {
-      libraries.push_back({std::string(bytes()), std::string(bytes())});
+      libraries.push_back({std::string(bytes()), std::string(bytes()), number()});
+      check(libraries.back().taken >= 0 && libraries.back().taken <= arguments);
     }
     for (int64_t left = number(); left > 0; --left) entries.push_back(entry());
     check(threads > 0 && entries.size() <= OPFORGE_MAX_ARGUMENTS);
+    check(arguments <= static_cast<int64_t>(entries.size()));
   }
 
  private:

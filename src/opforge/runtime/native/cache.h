@@ -12,9 +12,11 @@ namespace caller {
 // Every part of varying size is preceded by its length, so that two calls never share a key.
 class Key {
  public:
-  Key(int64_t site, PyObject* policy, const Kinds& kinds, const Arguments& arguments) {
+  Key(int64_t site, int64_t watched, PyObject* policy, const Kinds& kinds,
+      const Arguments& arguments) {
     words_.reserve(48);
     words_.push_back(site);
+    words_.push_back(watched);
     add(PyBytes_AsString(policy), PyBytes_Size(policy));
     for (size_t i = 0; i < kinds.size(); ++i) {
       if (!(kinds[i] & launch_only_flag)) add(arguments.values[i]);

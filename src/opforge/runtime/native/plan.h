@@ -135,8 +135,11 @@ inline PyObject* launch(PyObject* self, Arguments& arguments) {
 }
 
 inline PyObject* plan_launch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  // A kernel that was compiled for an earlier contract takes only the first arguments.
+  const Kinds& kinds = Object<Plan>::of(self).kinds;
+  const Py_ssize_t taken = kinds.size();
   Arguments arguments;
-  if (!arguments.read_all(Object<Plan>::of(self).kinds, args, count)) {
+  if (count < taken || !arguments.read_all(kinds, args, taken)) {
     return PyErr_Format(PyExc_TypeError, "these are not the arguments that were planned");
   }
   return launch(self, arguments);

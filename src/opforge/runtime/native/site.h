@@ -11,6 +11,7 @@ struct Site {
   Kinds kinds;
   // Each takes the call's arguments. _caller.pyi says when.
   Ref choose, observed, differentiable, irregular;
+  Ref watcher;  // Usually null.
 };
 
 inline bool choose(const Site& site, PyObject* const* args, Choice& choice) {
@@ -31,7 +32,14 @@ inline PyObject* run(const Site& site, PyObject* const* args, Arguments& argumen
   const Ref scope(PyObject_CallNoArgs(host.current_scope.get()));
   if (!scope) return nullptr;
 
-  Key key(site.id, PyTuple_GetItem(scope.get(), 0), site.kinds, arguments);
+  int64_t watched = 0;
+  if (const Ref watcher = site.watcher) {
+    const Ref answer(call_with(watcher.get(), args, count));
+    if (!answer) return nullptr;
+    watched = PyLong_AsLongLong(answer.get());
+  }
+
+  Key key(site.id, watched, PyTuple_GetItem(scope.get(), 0), site.kinds, arguments);
   Choice choice;
   if (!cache.find(key, choice)) {
     const uint64_t generation = cache.generation;
@@ -123,8 +131,19 @@ inline PyObject* site_call(PyObject* self, PyObject* const* args, Py_ssize_t cou
   return gradient ? call_with(site.differentiable.get(), args, count) : run(site, args, arguments);
 }
 
-inline PyMethodDef site_methods[] = {
-    fast_method("call", site_call), fast_method("run", site_run), {}};
+inline PyObject* site_watch(PyObject* self, PyObject* watcher) {
+  Site& site = Object<Site>::of(self);
+  if (!site.watcher) {
+    site.watcher = Ref::to(watcher);
+    cache.clear();
+  }
+  Py_RETURN_NONE;
+}
+
+inline PyMethodDef site_methods[] = {fast_method("call", site_call),
+                                     fast_method("run", site_run),
+                                     {"watch", site_watch, METH_O, nullptr},
+                                     {}};
 
 inline PyObject* make_site(PyObject*, PyObject* args) {
   static int64_t sites = 0;
@@ -142,7 +161,8 @@ inline PyObject* make_site(PyObject*, PyObject* args) {
                                   Ref::to(choose),
                                   Ref::to(observed),
                                   Ref::to(differentiable),
-                                  Ref::to(irregular)};
+                                  Ref::to(irregular),
+                                  Ref()};
   return self.release();
 }
 
