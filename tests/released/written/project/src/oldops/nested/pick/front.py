@@ -1,0 +1,5 @@
+import torch
+
+
+def pick(op, x, index, *args, **kwargs):
+    return op(x, torch.tensor(index, dtype=torch.int32), *args, **kwargs)

@@ -1,0 +1,2 @@
+def weigh_backward(dy, slope):
+    return dy * slope
