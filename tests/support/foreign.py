@@ -11,9 +11,8 @@ from opforge.contract.signature import Kind
 from opforge.errors import Unavailable
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype
-from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import make_cases
-from opforge.quality.compare import mismatch, widened
+from opforge.quality.oracle import Oracle
 from support import run
 from support.sdks import NATIVE
 
@@ -51,25 +50,17 @@ def wrong_answers(folder, host, library, scratch):
     run(*host, library, *(call.path for call in calls))
 
     problems, accepted = [], 0
+    written = [contract.names[index] for index in contract.overwritten]
     for case, call in zip(cases, calls, strict=True):
         status, message, got = call.read()
         if status != OK:
             problems += [] if status == DECLINED else [f"{case.label}: status {status}: {message}"]
             continue
         accepted += 1
-        plain, exact = (
-            _answers(contract, reference, [prepare(arg) for arg in case.args])
-            for prepare in (lambda arg: arg.clone() if torch.is_tensor(arg) else arg, widened)
-        )
-        found = (mismatch(name, got[name], plain[name], exact[name]) for name in plain)
-        problems += [f"{case.label}: {problem}" for problem in found if problem]
+        results = {name: got[name] for name in got if name in contract.outputs or name in written}
+        if problem := Oracle(contract, reference, case).wrong_output(results):
+            problems.append(f"{case.label}: {problem}")
     return problems if accepted else [*problems, "it ran no sample"]
-
-
-def _answers(contract, reference, args):
-    outputs = as_tuple(contract.invoke(reference, args))
-    written = {contract.names[i]: args[i] for i in contract.overwritten if args[i] is not None}
-    return dict(zip(contract.outputs, outputs, strict=False)) | written
 
 
 class SavedCall:

@@ -21,7 +21,7 @@ from opforge.contract.dtypes import (
     uint8,
 )
 from opforge.contract.operator import Contract, operator
-from opforge.contract.samples import constant, integers, normal, uniform
+from opforge.contract.samples import constant, derived, integers, normal, uniform
 from opforge.contract.signature import LaunchOnly, Overwritten
 from opforge.contract.tensor import Tensor, at_most
 
@@ -39,6 +39,7 @@ __all__ = [
     "complex64",
     "complex128",
     "constant",
+    "derived",
     "float8_e4m3fn",
     "float8_e5m2",
     "float16",

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args
 
+from opforge.contract.accuracy import Check, Tolerance, gradient_of, read_check
 from opforge.contract.backward import Rule, gradient_names, read_rule
 from opforge.contract.checks import Unmet
 from opforge.contract.dtypes import DType
+from opforge.contract.samples import VARIANTS
 from opforge.contract.signature import Kind, read_signature
 from opforge.contract.tensor import Tensor
 from opforge.errors import ArgumentError, Error, suggestion
@@ -49,6 +51,9 @@ class Contract:
         self.returned = tuple(name for name in self.outputs if name not in _names(saved))
         """The outputs that callers get. They come first; the rest are for backward rules."""
         self.rules: list[Rule] = []
+        self.accuracy: dict[str, Tolerance | Check] = {}
+        """How verify judges the results that do not take its default."""
+        self.sample_variants: tuple[str, ...] = VARIANTS
         self.sample_cases: Callable[[], Cases] | None = None
         self.benchmark_cases: Callable[[str], Cases] | None = None
 
@@ -98,6 +103,36 @@ class Contract:
         """Declare the generator of the small calls that verify checks."""
         self.sample_cases = function
         return function
+
+    def variants(self, *names: str) -> None:
+        """Let verify make only these variants of the samples: negative, tiny, large or masked."""
+        for name in names:
+            if name not in VARIANTS:
+                raise Error(
+                    f"{self.name}: {name!r} is not a variant", fix=suggestion(str(name), VARIANTS)
+                )
+        self.sample_variants = names
+
+    def tolerance(self, *results: str, atol: float = 0.0, rtol: float = 0.0) -> None:
+        """Let these results be off by atol + rtol * |exact| in verify, on top of rounding.
+
+        A result is an output, an overwritten argument, or grad_NAME for an argument's gradient.
+        """
+        self._state_accuracy(results, Tolerance(atol, rtol))
+
+    def check(self, *results: str) -> Callable[[_Function], _Function]:
+        """Declare the function that judges these results in verify, in place of its comparison.
+
+        It is given the result and the reference's, then the arguments and outputs that it names.
+        It returns whether the result is right, as a bool or as a tensor of them.
+        """
+        self._require_results(results)
+
+        def add(function: _Function) -> _Function:
+            self._state_accuracy(results, read_check(function, self.names + self.outputs))
+            return function
+
+        return add
 
     def benchmarks(self, function: _Function) -> _Function:
         """Declare the generator of the calls that bench times. It is given the device's type."""
@@ -155,6 +190,29 @@ class Contract:
 
     def refusal(self, problem: str, values: Sequence[Any]) -> ArgumentError:
         return ArgumentError(f"{self.name}: {problem}", found=self.describe(values))
+
+    def _state_accuracy(self, results: Sequence[str], accuracy: Tolerance | Check) -> None:
+        self._require_results(results)
+        for name in results:
+            if name in self.accuracy:
+                raise Error(f"{self.name}: {name} has a tolerance or a check already")
+            self.accuracy[name] = accuracy
+
+    def _require_results(self, results: Sequence[str]) -> None:
+        written = [self.names[index] for index in self.overwritten]
+        gradients = [] if written else [gradient_of(self.names[index]) for index in self.tensors]
+        known = (*self.outputs, *written, *gradients)
+        if not results or not all(isinstance(name, str) for name in results):
+            raise Error(
+                f"a tolerance or a check of {self.name} must name the results that it is for",
+                needs=f"some of {', '.join(map(repr, known))}",
+            )
+        for name in results:
+            if name not in known:
+                raise Error(
+                    f"{self.name}: {name!r} is no output, overwritten argument or gradient",
+                    fix=suggestion(name, known),
+                )
 
     def _check_dtypes(self, values: Sequence[Any]) -> None:
         first = None

@@ -1,16 +1,21 @@
 """Descriptions of input tensors, from which verify and bench make real ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from opforge.contract.dtypes import DType
+from opforge.errors import Error
+
+VARIANTS = ("negative", "tiny", "large", "masked")
+"""The ways in which verify changes a sample's values."""
 
 
 @dataclass(frozen=True)
 class Sample:
     """Its dtype is the one under test, or the first that its parameter allows, unless given."""
 
-    fill: Literal["normal", "uniform", "integers", "constant"]
+    fill: Literal["normal", "uniform", "integers", "constant", "derived"]
     shape: tuple[int, ...]
     parameters: tuple[Any, ...]
     dtype: DType | None
@@ -36,3 +41,17 @@ def integers(*shape: int, low: int = 0, high: int, dtype: DType | None = None) -
 def constant(values: Any, dtype: DType | None = None) -> Sample:
     """Exactly these values, given as a number or nested lists."""
     return Sample("constant", (), (values,), dtype)
+
+
+def derived(function: Callable[..., Any], *sources: Sample, dtype: DType | None = None) -> Sample:
+    """function(*sources), computed in PyTorch, for inputs that must agree with one another.
+
+    Within a call, one source object has one set of values: those of the first argument that it
+    is, if any. Otherwise it is float32, or int64 for integers(...), unless it has a dtype.
+    """
+    if not callable(function) or not all(isinstance(source, Sample) for source in sources):
+        raise Error(
+            "derived takes a function, then the samples that it is given",
+            fix="derived(lambda x: x.abs().amax(-1), normal(4, 64))",
+        )
+    return Sample("derived", (), (function, *sources), dtype)

@@ -13,7 +13,7 @@ import torch._functorch.config
 from opforge.contract import DType
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, make_cases, read_samples
-from opforge.quality.subject import Subject, preferring, upstream_gradient, with_gradients
+from opforge.quality.subject import Subject, differentiable, preferring, with_gradients
 from opforge.quality.timing import Candidate, measure
 from opforge.runtime import scope
 from opforge.runtime.implementations import Implementation
@@ -152,8 +152,10 @@ def _backward(
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         subject.positional(function)(*args)
-    outputs = subject.differentiable(subject.positional(function)(*args))
-    upstream = [upstream_gradient(output, output.dtype) for output in outputs]
+    outputs = differentiable(subject.contract, subject.positional(function)(*args))
+    upstream = [
+        torch.randn(output.shape, device=output.device).to(output.dtype) for output in outputs
+    ]
     run = functools.partial(torch.autograd.grad, outputs, inputs, upstream, retain_graph=True)
     gradients = {gradient.data_ptr(): gradient for gradient in run()}  # One may serve two inputs.
     return run, [*upstream, *saved, *gradients.values()]

@@ -1,16 +1,32 @@
 """Makes real arguments from a contract's samples."""
 
+import dataclasses
+import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from opforge.contract import Contract, DType, Tensor
+from opforge.contract import Contract, DType, Tensor, float32, int64
 from opforge.contract.samples import Sample
 from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
 from opforge.errors import Error, suggestion
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype
+
+CPU = torch.device("cpu")
+
+_Fill = Callable[[str, Sample, torch.dtype], torch.Tensor]
+"""Gives the values of a sample that is not derived, for the argument of this name."""
+
+
+class Source(NamedTuple):
+    """A tensor that is filled, not derived: an argument, or what arguments are derived from."""
+
+    name: str
+    sample: Sample
+    values: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -19,8 +35,14 @@ class Case:
     args: tuple[Any, ...]
     differentiable: tuple[int, ...]
     """The arguments whose gradients are checked or timed."""
-    random: tuple[int, ...]
-    """The arguments that stay valid whatever their values."""
+    sources: tuple[Source, ...]
+    assemble: Callable[[_Fill], tuple[Any, ...]]
+    variant: str | None = None
+
+    def changed(self, changes: Mapping[int, torch.Tensor]) -> "Case":
+        """With other values for the sources of these numbers, and for what derives from them."""
+        values = (changes.get(number, each.values) for number, each in enumerate(self.sources))
+        return dataclasses.replace(self, args=self.assemble(lambda *_: next(values)))
 
 
 def open_device(name: str | None) -> torch.device:
@@ -48,60 +70,128 @@ def read_samples(
         raise Error(f"cannot make the samples of {contract.name}", found=found) from error
 
 
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """Found by trying: some devices refuse it, and some take float32 for it with a warning."""
+    needs_53_bits = torch.tensor([1 + 2**-40], dtype=torch.float64)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            there = needs_53_bits.to(device, torch.float64)
+            return there.dtype == torch.float64 and (there - 1).item() == 2**-40
+    except (RuntimeError, TypeError):
+        return False
+
+
 def make_cases(
     contract: Contract, samples: Iterable[Mapping[str, Any]], dtype: DType, device: torch.device
 ) -> Iterator[Case]:
     """Each run gets the same values."""
     for seed, sample in enumerate(samples):
-        named = {*sample, *sample.get("_gradients", ())}
-        for key in named - {*contract.names, "_label", "_gradients"}:
-            raise Error(
-                f"a sample of {contract.name} gives {key!r}, which is no parameter",
-                fix=suggestion(key, contract.names),
-            )
-        generator = torch.Generator(device).manual_seed(seed)
-        args = tuple(
-            _argument(contract, parameter, sample, dtype, generator)
-            for parameter in contract.parameters
-        )
-        tensors = [index for index in contract.tensors if args[index] is not None]
-        wanted = () if contract.overwritten else sample.get("_gradients", contract.names)
-        leading = args[contract.leading]
-        label = repr(Tensor(tuple(leading.shape), own_dtype(leading.dtype)))
-        yield Case(
-            label=f"{label} {sample.get('_label', '')}".strip(),
-            args=args,
-            differentiable=tuple(
-                i for i in tensors if args[i].is_floating_point() and contract.names[i] in wanted
-            ),
-            random=tuple(
-                i for i in tensors if sample[contract.names[i]].fill in ("normal", "uniform")
-            ),
-        )
+        yield _make_case(contract, sample, dtype, torch.Generator(device).manual_seed(seed))
 
 
-def _argument(
-    contract: Contract,
-    parameter: Parameter,
-    sample: Mapping[str, Any],
-    dtype: DType,
-    generator: torch.Generator,
-) -> Any:
+def _make_case(
+    contract: Contract, sample: Mapping[str, Any], dtype: DType, generator: torch.Generator
+) -> Case:
+    named = {*sample, *sample.get("_gradients", ())}
+    for key in named - {*contract.names, "_label", "_gradients"}:
+        raise Error(
+            f"a sample of {contract.name} gives {key!r}, which is no parameter",
+            fix=suggestion(key, contract.names),
+        )
+    sources = []
+
+    def fill(name: str, described: Sample, dtype: torch.dtype) -> torch.Tensor:
+        sources.append(Source(name, described, _fill(described, dtype, generator)))
+        return sources[-1].values
+
+    assemble = functools.partial(_assemble, contract, sample, dtype, generator.device)
+    args = assemble(fill)
+    wanted = () if contract.overwritten else sample.get("_gradients", contract.names)
+    leading = args[contract.leading]
+    label = repr(Tensor(tuple(leading.shape), own_dtype(leading.dtype)))
+    return Case(
+        label=f"{label} {sample.get('_label', '')}".strip(),
+        args=args,
+        differentiable=tuple(
+            i for i in contract.tensors if is_arithmetic(args[i]) and contract.names[i] in wanted
+        ),
+        sources=tuple(sources),
+        assemble=assemble,
+    )
+
+
+def is_arithmetic(value: Any) -> bool:
+    """Whether it is a tensor of real numbers that PyTorch can compute with, as FP8 is not."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
+
+
+def _assemble(
+    contract: Contract, sample: Mapping[str, Any], dtype: DType, device: torch.device, fill: _Fill
+) -> tuple[Any, ...]:
+    """Calls `fill` in the same order each time."""
+    given = {each.name: _given(contract, each, sample) for each in contract.parameters}
+    tensors = [each for each in contract.parameters if isinstance(given[each.name], Sample)]
+    made: dict[str | int, torch.Tensor] = {}
+
+    def make(name: str, described: Sample, default: DType) -> torch.Tensor:
+        chosen = TORCH_DTYPES[described.dtype or default]
+        if described.fill != "derived":
+            return fill(name, described, chosen)
+        return _derive(contract, name, described, source).to(device, chosen).contiguous()
+
+    def argument(parameter: Parameter) -> torch.Tensor:
+        if (name := parameter.name) not in made:
+            made[name] = make(name, given[name], (parameter.dtypes or (dtype,))[0])
+        return made[name]
+
+    def source(name: str, described: Sample) -> torch.Tensor:
+        for parameter in tensors:
+            if given[parameter.name] is described:
+                return argument(parameter)
+        if (key := id(described)) not in made:
+            if described.fill == "derived" and described.dtype is None:
+                made[key] = _derive(contract, name, described, source)
+            else:
+                default = int64 if described.fill == "integers" else float32
+                made[key] = make(f"the source of {name}", described, default)
+        return made[key]
+
+    return tuple((given | {each.name: argument(each) for each in tensors}).values())
+
+
+def _derive(
+    contract: Contract, name: str, sample: Sample, source: Callable[[str, Sample], torch.Tensor]
+) -> torch.Tensor:
+    function, *sources = sample.parameters
+    tensors = [source(name, each).clone() for each in sources]
+    problem = f"cannot derive {name} for a sample of {contract.name}"
+    try:
+        result = function(*tensors)
+    except Exception as error:
+        raise Error(problem, found=f"{type(error).__name__}: {error}") from error
+    if not isinstance(result, torch.Tensor):
+        raise Error(problem, needs="a function that returns a tensor", found=type(result).__name__)
+    return result.detach()
+
+
+def _given(contract: Contract, parameter: Parameter, sample: Mapping[str, Any]) -> Any:
+    """A Sample for a tensor; for the rest, the value that a PyTorch call takes."""
     value = sample.get(parameter.name, parameter.default)
     problem = f"a sample of {contract.name} has no valid {parameter.name}"
     if value is NO_DEFAULT:
         raise Error(problem, fix="give it a value, since it has no default")
     if parameter.kind is Kind.TENSOR and isinstance(value, Sample):
-        chosen = value.dtype or (parameter.dtypes or (dtype,))[0]
-        return _fill(value, TORCH_DTYPES[chosen], generator)
+        return value
     try:
-        return parameter.plain(value)
+        plain = parameter.plain(value)
     except (TypeError, OverflowError):
-        needs = "normal(...), uniform(...), integers(...) or constant(...)"
+        needs = "normal(...), uniform(...), integers(...), constant(...) or derived(...)"
         tensor = parameter.kind is Kind.TENSOR
         raise Error(
             problem, needs=needs if tensor else parameter.type_name, found=repr(value)
         ) from None
+    return TORCH_DTYPES[plain] if isinstance(plain, DType) else plain
 
 
 def _fill(sample: Sample, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:

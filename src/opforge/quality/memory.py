@@ -90,3 +90,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """[elements, bytes of each], in a way that compares NaNs as equal."""
     flat = tensor.new_empty(tensor.shape).copy_(tensor).reshape(-1, 1)
     return flat.view(torch.uint8)
+
+
+def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and torch.equal(as_bytes(one), as_bytes(other))

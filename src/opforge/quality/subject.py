@@ -42,9 +42,6 @@ class Subject:
         contract = self.contract
         return lambda *args: as_tuple(contract.invoke(function, args))
 
-    def differentiable(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [each for each in outputs[: len(self.contract.returned)] if each.requires_grad]
-
     @property
     def function(self) -> Callable[..., Any]:
         """The operator as users call it, less any front."""
@@ -69,8 +66,5 @@ def with_gradients(args: Sequence[Any], indices: Sequence[int]) -> list[Any]:
     return [arg.detach().requires_grad_() if i in indices else arg for i, arg in enumerate(args)]
 
 
-def upstream_gradient(output: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The same values for an output whatever its precision, and exact in `dtype`."""
-    generator = torch.Generator(output.device).manual_seed(output.numel())
-    values = torch.randn(output.shape, generator=generator, device=output.device)
-    return values.to(dtype).to(output.dtype)
+def differentiable(contract: Contract, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [each for each in outputs[: len(contract.returned)] if each.requires_grad]

@@ -1,17 +1,15 @@
 import contextlib
-import faulthandler
+import functools
+import itertools
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from opforge.build.project import open_project
 from opforge.cli.options import Device, Json, Operators, ProjectPath, require_torch
 from opforge.cli.output import print_json, say
-from opforge.errors import Error
-
-if TYPE_CHECKING:
-    from opforge.quality.verify import Result
+from opforge.quality.results import Request, Result
 
 
 def command(
@@ -29,38 +27,25 @@ def command(
     json: Json = False,
 ) -> None:
     """Check every implementation against the reference, forward and backward."""
-    expectations = [_parse_expectation(text) for text in expect or ()]
-    opened = open_project(project)
+    expectations = tuple(_parse_expectation(text) for text in expect or ())
+    open_project(project)  # A wrong path is refused without the wait for PyTorch.
     require_torch("verify")
-    from opforge.quality import verify
-    from opforge.quality.cases import open_device
-    from opforge.quality.subject import subjects
-    from opforge.runtime.settings import check_choice, check_environment
+    from opforge.quality import isolation
 
-    faulthandler.enable()
+    @functools.cache
+    def announce(name: str) -> None:
+        say(f"verifying {name} ...", stderr=True)
+
+    request = Request(project, device, tuple(op or ()), expectations)
     results: list[Result] = []
-
-    def report(*new: "Result") -> None:
-        results.extend(new)
-        for result in () if json else new:
-            say(_line(result))
-
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
-        chosen = subjects(
-            opened, [*(op or ()), *(name for name, _ in expectations)], open_device(device)
+        tasks = isolation.run(
+            request, lambda step: announce(step.result.op), keep_stdout_clear=json
         )
-        if not chosen:
-            raise Error(f"{opened.root} has no operator", needs="a folder with an op.py")
-        check_environment()
-        by_name = {subject.operator.name: subject for subject in chosen}
-        for name, impl in expectations:
-            report(
-                verify.expect(by_name[opened.operator(name).name], check_choice(impl, "--expect"))
-            )
-        for subject in chosen:
-            # Said first, so that a kernel which crashes the process is named.
-            say(f"verifying {subject.operator.name} ...", stderr=True)
-            report(*verify.verify(subject))
+        for result in itertools.chain.from_iterable(tasks):
+            results.append(result)
+            if not json:
+                say(_line(result))
 
     passed = all(result.ok for result in results)
     if json:
@@ -81,22 +66,25 @@ def _parse_expectation(text: str) -> tuple[str, str]:
     return name, impl
 
 
-def _document(result: "Result") -> dict[str, object]:
+def _document(result: Result) -> dict[str, object]:
     return {
         "op": result.op,
         "impl": result.impl,
         "ok": result.ok,
         "detail": result.detail,
         "calls": result.calls,
+        "variants": result.variants,
         "declined": result.declined,
         "skipped": result.skipped,
     }
 
 
-def _line(result: "Result") -> str:
+def _line(result: Result) -> str:
     status = "skip" if result.skipped else "ok" if result.ok else "FAIL"
     notes = [result.detail]
     if status == "ok":
         declined = f"declined some: {'; '.join(result.declined)}" if result.declined else ""
-        notes = [f"{result.calls} call{'s' * (result.calls != 1)}", *notes, declined]
+        counts = {"call": result.calls, "variant": result.variants}
+        counted = [f"{count} {word}{'s' * (count != 1)}" for word, count in counts.items() if count]
+        notes = [*counted, *notes, declined]
     return f"{status:4}  {result.op} {result.impl}: {', '.join(filter(None, notes))}"

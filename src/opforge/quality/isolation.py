@@ -1,0 +1,121 @@
+"""Runs verify in a worker process, so that a kernel which crashes does not end the run.
+
+One worker serves the whole run, and is replaced only after a crash. It is started afresh, not
+forked: a fork can use neither CUDA nor the threads on which CPU kernels must be tested. This
+process never imports PyTorch, so the worker's import is the only one.
+"""
+
+import ctypes
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, Pipe
+
+from opforge.errors import Error
+from opforge.quality.results import DeviceLost, Request, Result, Step, Watcher
+from opforge.runtime import registry, scope
+
+_START = (
+    f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as it; it.work(int(sys.argv[1]))"
+)
+_PR_SET_PDEATHSIG = 1
+_STDERR = 2
+
+
+def run(request: Request, watch: Watcher, *, keep_stdout_clear: bool) -> Iterator[list[Result]]:
+    """The results of each task. keep_stdout_clear: what kernels print goes to stderr."""
+    if registry.additions or scope.current.get() != scope.Scope():
+        # What the caller has registered, or its open policy or trace, exists only in this process.
+        yield from _run_here(request, watch)
+        return
+    while True:
+        step = crash = None
+        with _Worker(request, _STDERR if keep_stdout_clear else None) as worker:
+            for message in worker.messages():
+                match message:
+                    case None:
+                        return
+                    case Error():
+                        raise message
+                    case Step():
+                        watch(step := message)
+                    case Result():
+                        crash = message
+                    case list():
+                        request = dataclasses.replace(
+                            request, finished=request.finished + 1, crashed=()
+                        )
+                        step = None
+                        yield message
+            ending = worker.ending()
+        if crash is None and step is not None:
+            crash = step.result
+            crash.fail(f"{step.where}: {ending}")
+        if crash is None or crash.impl in [earlier.impl for earlier in request.crashed]:
+            raise Error(f"the process that runs the kernels {ending} outside any kernel")
+        request = dataclasses.replace(request, crashed=(*request.crashed, crash))
+
+
+def work(descriptor: int) -> None:
+    """The worker's main function."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # A kernel may never return.
+    os.set_inheritable(descriptor, False)
+    from opforge.quality.session import carry_out
+
+    with Connection(descriptor) as parent:
+        try:
+            for results in carry_out(parent.recv(), parent.send):
+                parent.send(results)
+            parent.send(None)
+        except DeviceLost as lost:
+            parent.send(lost.result)
+        except Error as error:
+            parent.send(Error(str(error)))
+        except KeyboardInterrupt:  # The parent has had it too.
+            sys.exit(128 + signal.SIGINT)
+
+
+def _run_here(request: Request, watch: Watcher) -> Iterator[list[Result]]:
+    from opforge.quality.session import carry_out
+
+    try:
+        yield from carry_out(request, watch)
+    except DeviceLost as lost:
+        yield [lost.result]
+
+
+class _Worker:
+    def __init__(self, request: Request, stdout: int | None) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                pass_fds=[theirs.fileno()],
+                stdout=stdout,
+            )
+        self._connection.send(request)
+
+    def __enter__(self) -> "_Worker":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            self._process.terminate()
+        self._process.wait()
+        self._connection.close()
+
+    def messages(self) -> Iterator[object]:
+        try:
+            while True:
+                yield self._connection.recv()
+        except (EOFError, ConnectionError):
+            return
+
+    def ending(self) -> str:
+        status = self._process.wait()
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"crashed with signal {-status} ({signal.strsignal(-status)})"

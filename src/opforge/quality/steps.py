@@ -1,0 +1,48 @@
+"""Looks in on the steps that PyTorch takes while it runs a reference."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opforge.quality.cases import is_arithmetic
+
+_IGNORES_MASKED = re.compile(
+    "softmax|sumexp|scaled_dot_product|max_pool|^(a|arg|cum)?max$|^(topk|sort)$"
+)
+
+
+class Steps(TorchDispatchMode):
+    """Inside its block, every ATen operator goes through `take`, in a backward pass too."""
+
+    def take(self, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and importing Dynamo takes seconds.
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return self.take(func, args, kwargs or {})
+
+
+class MaskFinder(Steps):
+    """Notices whether -inf serves as a mask, by reaching a softmax, a maximum or a sort.
+
+    Elsewhere it is only an infinity, of which x * (x > 0) may honestly make NaN.
+    """
+
+    found = False
+
+    def take(self, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if _IGNORES_MASKED.search(step.overloadpacket.__name__):
+            given = (*args, *kwargs.values())
+            self.found |= any(is_arithmetic(arg) and arg.isneginf().any() for arg in given)
+        return step(*args, **kwargs)
