@@ -8,13 +8,14 @@ from support.docs import blocks
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_it_is_an_addition_followed_by_rms_norm(dtype, device):
+@pytest.mark.parametrize("options", [(1e-3,), (1e-3, 1.0, False)])
+def test_it_is_an_addition_followed_by_rms_norm(options, dtype, device):
     x, residual = torch.randn(2, 600, 200, dtype=dtype, device=device)
     weight = torch.randn(200, dtype=dtype, device=device)
-    normed, summed = ops.add_rms_norm(x, residual, weight, 1e-3)
+    normed, summed = ops.add_rms_norm(x, residual, weight, *options)
     assert torch.equal(summed, x + residual)
     exact = {"rtol": 0, "atol": 0} if device == "cpu" else {}
-    assert_close(normed, ops.rms_norm(x + residual, weight, 1e-3), **exact)
+    assert_close(normed, ops.rms_norm(x + residual, weight, *options), **exact)
 
 
 @pytest.mark.parametrize("used", [0, 1])

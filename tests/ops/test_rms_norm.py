@@ -1,21 +1,34 @@
 import pytest
 import torch
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
+import opforge
 from opforge import ops
 from support.docs import blocks
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_it_rounds_where_llama_does(device, dtype):
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        (LlamaRMSNorm, {}),
+        (Olmo2RMSNorm, {"round_first": False}),
+        (Gemma2RMSNorm, {"offset": 1.0, "round_first": False}),
+    ],
+)
+def test_it_rounds_where_the_model_does(module, options, device, dtype):
     torch.manual_seed(0)
-    stock = LlamaRMSNorm(512).to(device, dtype).requires_grad_(False)
+    stock = module(512).to(device, dtype).requires_grad_(False)
     stock.weight.normal_()
     x = torch.randn(64, 512, device=device).to(dtype)
 
-    differing = (ops.rms_norm(x, stock.weight) != stock(x)).float().mean()
+    with opforge.trace() as calls:
+        differing = (ops.rms_norm(x, stock.weight, **options) != stock(x)).float().mean()
 
-    assert differing < 0.002  # Rounding only once would change a quarter of them.
+    assert differing < 0.002  # The other order would change a quarter of them.
+    assert [call.impl for call in calls] == [f"vendor.{device}"]
 
 
 def test_squares_are_added_in_float32(device):

@@ -1,47 +1,49 @@
-// The CPU kernel of rms_norm and, if Added, of add_rms_norm.
+// The CPU kernel of rms_norm, add_rms_norm and layer_norm.
 #pragma once
 
-#include <math.h>
-#include <opforge/simd.h>
+#include "row_cpu.h"
 
-#include "operands.h"
-
-namespace simd = opforge::simd;
-
-template <typename T, bool Added>
+template <typename T, Norm Kind>
 struct Forward {
+  using Operands = ForwardOperands<T, Kind>;
   static constexpr bool strided = true;
 
-  Status plan(const Args& args, Plan& plan) {
-    if (args.offset != 0 || !args.round_first) return plan.decline("has only Llama's form");
-    return require_rows(plan, {&args.x, &residual_of<Added>(args), &args.weight});
-  }
+  Status plan(const Args& args, Plan& plan) { return require_rows<Operands>(args, plan); }
 
   Status launch(const Args& args, const Context& context) const {
-    const ForwardOperands<T, Added> in(args);
+    const Operands in(args);
+    if (in.hidden == 0) return ok;
     const auto normalise = [=](auto isa, int64_t begin, int64_t end) OPFORGE_INLINE {
       using Vec = typename decltype(isa)::Vec;
       const int64_t hidden = in.hidden;
-      const T* weight = in.weight;
+      const T *weight = in.weight, *bias = in.bias;
+      const float offset = in.offset;
+      const bool round_first = in.round_first, has_offset = offset != 0.0f;
       for (int64_t row = begin; row < end; ++row) {
-        const T *x = in.x[row], *residual = in.residual[row];
-        T *out = in.out + row * hidden, *summed = in.summed + row * hidden;
-        if constexpr (Added) {
+        const T* x = in.x[row];
+        T* out = in.out + row * hidden;
+        if constexpr (Kind == Norm::added_rms) {
+          const T* residual = in.residual[row];
+          T* summed = in.summed + row * hidden;
           simd::for_each<Vec>(hidden, [=](auto at) OPFORGE_INLINE {
             at.store(summed, at.load(x) + at.load(residual));
           });
           x = summed;
         }
-        const float squares = simd::sum<Vec>(hidden, [=](auto at, const Vec& sum) OPFORGE_INLINE {
-          const Vec value = at.load(x);
-          return value.fma(value, sum);
-        });
-        const float scale = 1.0f / sqrtf(squares / hidden + in.eps);
+        const NormedRow<Vec, T, Kind> normed(x, hidden, in.eps);
         // Fetching the next row while this one is written is about 10% faster on Zen 3.
         const T* next = in.x[row + 1 < end ? row + 1 : row];
         simd::for_each<Vec>(hidden, [=](auto at) OPFORGE_INLINE {
           __builtin_prefetch(next + at.index, 0, 2);
-          at.store(out, (at.load(x) * Vec(scale)).rounded(T{}) * at.load(weight));
+          const Vec value = normed.load(at);
+          if constexpr (Kind == Norm::layer) {
+            at.store(out, value.fma(weight ? at.load(weight) : Vec(1.0f),
+                                    bias ? at.load(bias) : Vec(0.0f)));
+          } else {
+            const Vec factor = at.load(weight);
+            at.store(out, (round_first ? value.rounded(T{}) : value) *
+                              (has_offset ? factor + Vec(offset) : factor));
+          }
         });
       }
     };

@@ -55,7 +55,7 @@ struct Rotation {
 
     const auto rotate = [&](auto isa, int64_t begin, int64_t end) OPFORGE_INLINE {
       using Vec = typename decltype(isa)::Vec;
-      const int64_t width = in.width;
+      const int64_t width = in.width, passed = in.passed;
       for (int64_t item = begin; item < end; ++item) {
         const int64_t batch = item / runs, first = item % runs * run;
         const int64_t last = opforge::clamp(first + run, 0, in.length);
@@ -71,11 +71,12 @@ struct Rotation {
             } else {
               rotate_halves<Vec, Way>(x, cos, sin, out, width / 2);
             }
+            if (passed > 0) memcpy(out + width, x + width, passed * sizeof(T));
           }
         }
       }
     };
-    const int64_t item_size = opforge::clamp(in.length, 0, run) * heads * in.width;
+    const int64_t item_size = opforge::clamp(in.length, 0, run) * heads * (in.width + in.passed);
     simd::parallel_for(context, in.batch * runs, simd::grain_for(item_size), rotate);
     return ok;
   }

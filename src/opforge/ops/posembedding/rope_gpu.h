@@ -1,5 +1,6 @@
 // The GPU kernel of rope and its backward. One launch rotates q and k. A thread reads two packs
-// of each table once, and applies them to the same columns of a few heads.
+// of each table once, and applies them to the same columns of a few heads. In a partial
+// rotation, further threads copy two packs each of the columns that pass through.
 #pragma once
 
 #include <opforge/gpu.h>
@@ -15,6 +16,10 @@ constexpr int heads_per_thread = 2;
 struct Work {
   unsigned count, packs, q_groups, groups;
   int step, apart;  // A thread's packs start at pack * step, and `apart` columns further on.
+  // Threads from turning_packs on copy. Their second packs end with the row, so the first of those
+  // may be the last of the first packs again.
+  unsigned turning_packs;
+  int passed_apart;
 };
 
 template <Direction Way, typename T>
@@ -30,38 +35,49 @@ __global__ __launch_bounds__(threads) void rotate(Operands<T> in, Work work) {
   using Pack = gpu::Pack<T, Size>;
   const unsigned item = blockIdx.x * threads + threadIdx.x;
   if (item >= work.count) return;
-  const unsigned column = item % work.packs * work.step, row = item / work.packs;
+  const unsigned pack = item % work.packs, row = item / work.packs;
+  const bool turns = pack < work.turning_packs;
+  const unsigned column =
+      turns ? pack * work.step : unsigned(in.width) + (pack - work.turning_packs) * Size;
+  const int apart = turns ? work.apart : work.passed_apart;
   const unsigned group = row % work.groups, token = row / work.groups;
   const unsigned batch = token / unsigned(in.length), position = token % unsigned(in.length);
   const Heads<T> own = group < work.q_groups ? in.q : in.k;
   const unsigned first = (group < work.q_groups ? group : group - work.q_groups) * heads_per_thread;
 
-  Pack x[heads_per_thread][2], cos[2], sin[2];
+  gpu::Packed<T, Size> rows[heads_per_thread][2], cos_words[2] = {}, sin_words[2] = {};
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const unsigned at = column + side * work.apart;
+    const unsigned at = column + side * apart;
 #pragma unroll
     for (int h = 0; h < heads_per_thread; ++h) {
       // Reading a head again, rather than branching, keeps all the loads in flight together.
       const unsigned head = first + h < own.count ? first + h : first;
-      x[h][side] = gpu::load<Size>(own.in.at(batch, position, head) + at);
+      rows[h][side].load(own.in.at(batch, position, head) + at);
     }
-    cos[side] = gpu::load<Size>(in.cos.at(batch, position) + at);
-    sin[side] = gpu::load<Size>(in.sin.at(batch, position) + at);
+    if (turns) {
+      cos_words[side].load(in.cos.at(batch, position) + at);
+      sin_words[side].load(in.sin.at(batch, position) + at);
+    }
   }
+  const Pack cos[2] = {cos_words[0].unpack(), cos_words[1].unpack()};
+  const Pack sin[2] = {sin_words[0].unpack(), sin_words[1].unpack()};
 #pragma unroll
   for (int h = 0; h < heads_per_thread; ++h) {
     if (first + h >= own.count) return;
+    Pack x[2] = {rows[h][0].unpack(), rows[h][1].unpack()};
+    if (turns) {
 #pragma unroll
-    for (int pair = 0; pair < Size; ++pair) {
-      const int side_a = Within ? pair % 2 : 0, side_b = Within ? pair % 2 : 1;
-      const int a = Within ? pair / 2 * 2 : pair, b = Within ? a + 1 : pair;
-      rotate_pair<Way>(x[h][side_a][a], x[h][side_b][b], cos[side_a][a], cos[side_b][b],
-                       sin[side_a][a], sin[side_b][b]);
+      for (int pair = 0; pair < Size; ++pair) {
+        const int side_a = Within ? pair % 2 : 0, side_b = Within ? pair % 2 : 1;
+        const int a = Within ? pair / 2 * 2 : pair, b = Within ? a + 1 : pair;
+        rotate_pair<Way>(x[side_a][a], x[side_b][b], cos[side_a][a], cos[side_b][b], sin[side_a][a],
+                         sin[side_b][b]);
+      }
     }
     T* out = own.out.at(batch, position, first + h) + column;
-    gpu::store(out, x[h][0]);
-    gpu::store(out + work.apart, x[h][1]);
+    gpu::store(out, x[0]);
+    gpu::store(out + apart, x[1]);
   }
 }
 
@@ -78,13 +94,23 @@ struct Rotation {
     const int64_t half = in.width / 2;
     const bool packed = half % wide == 0 && gpu::packable(args.q) && gpu::packable(args.k) &&
                         gpu::packable(args.cos) && gpu::packable(args.sin);
-    const int64_t packs = packed ? half / wide : half;
+    const int size = packed ? wide : 1;
+    const int64_t turning = half / size, passing = opforge::ceil_div(in.passed, 2 * size);
+    const int64_t packs = turning + passing;
     const int64_t q_groups = opforge::ceil_div(in.q.count, heads_per_thread);
     const int64_t groups = q_groups + opforge::ceil_div(in.k.count, heads_per_thread);
     const int64_t count = in.batch * in.length * groups * packs;
-    if (count > INT32_MAX || half > 1 << 29) return plan.decline("has too large a row or grid");
+    if (count > INT32_MAX || args.q.size(3) > 1 << 30)
+      return plan.decline("has too large a row or grid");
 
-    work = {unsigned(count), unsigned(packs), unsigned(q_groups), unsigned(groups), 1, int(half)};
+    work = {unsigned(count),
+            unsigned(packs),
+            unsigned(q_groups),
+            unsigned(groups),
+            1,
+            int(half),
+            unsigned(turning),
+            int(in.passed - passing * size)};
     if (packed) {
       kernel = args.interleaved ? rotate<T, Way, wide, true> : rotate<T, Way, wide, false>;
       work.step = wide;

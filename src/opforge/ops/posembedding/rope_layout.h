@@ -35,7 +35,8 @@ template <typename T>
 struct Operands {
   Heads<T> q, k;
   Rows<const T> cos, sin;
-  int64_t batch, length, width;
+  int64_t batch, length;
+  int64_t width, passed;  // Columns that rotate, and those after them, which are copied.
 
   explicit Operands(const Args& args)
       : q(args.q, args.q_out, args.unsqueeze_dim),
@@ -44,7 +45,8 @@ struct Operands {
         sin(table(args.sin)),
         batch(args.q.size(0)),
         length(args.q.size(3 - args.unsqueeze_dim)),
-        width(args.q.size(3)) {}
+        width(args.cos.size(-1)),
+        passed(args.q.size(3) - width) {}
 
  private:
   static Rows<const T> table(const Input& tensor) {
@@ -55,7 +57,6 @@ struct Operands {
 
 // Rows may lie anywhere, as after a transpose of [B, S, heads, D], but each must be dense.
 inline Status require_dense_rows(const Args& args, Plan& plan) {
-  if (args.cos.size(-1) != args.q.size(3)) return plan.decline("rotates every column");
   const Input* tensors[] = {&args.q, &args.k, &args.cos, &args.sin};
   for (const Input* tensor : tensors) {
     if (tensor->numel() > 0 && tensor->stride(-1) != 1) return plan.copy(*tensor);

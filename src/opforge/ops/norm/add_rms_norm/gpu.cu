@@ -1,6 +1,6 @@
 #include "../forward_gpu.h"
 
 template <typename T>
-using AddRmsNorm = Forward<T, true>;
+using AddRmsNorm = Forward<T, Norm::added_rms>;
 
 OPFORGE_KERNEL(AddRmsNorm, float, half, bfloat16)

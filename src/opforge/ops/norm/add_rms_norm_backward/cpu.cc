@@ -1,6 +1,6 @@
 #include "../backward_cpu.h"
 
 template <typename T>
-using AddRmsNormBackward = Backward<T, true>;
+using AddRmsNormBackward = Backward<T, Norm::added_rms>;
 
 OPFORGE_KERNEL(AddRmsNormBackward, float, half, bfloat16)

@@ -7,6 +7,7 @@ def layer_norm_backward(
     dtype = torch.promote_types(x.dtype, torch.float32)
     wide, grad = x.to(dtype), dy.to(dtype)
     centred = wide - wide.mean(-1, keepdim=True)
+    centred = centred - centred.mean(-1, keepdim=True)  # What rounding a large mean left behind.
     scale = torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
     normed, weighted = centred * scale, grad if weight is None else grad * weight
     along_x = normed * (weighted * normed).mean(-1, keepdim=True)

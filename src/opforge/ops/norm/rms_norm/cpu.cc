@@ -1,6 +1,6 @@
 #include "../forward_cpu.h"
 
 template <typename T>
-using RmsNorm = Forward<T, false>;
+using RmsNorm = Forward<T, Norm::rms>;
 
 OPFORGE_KERNEL(RmsNorm, float, half, bfloat16)

@@ -1,6 +1,6 @@
 #include "../backward_cpu.h"
 
 template <typename T>
-using RmsNormBackward = Backward<T, false>;
+using RmsNormBackward = Backward<T, Norm::rms>;
 
 OPFORGE_KERNEL(RmsNormBackward, float, half, bfloat16)

@@ -1,4 +1,4 @@
-// What the CPU kernels of swiglu and its backward share.
+// What the CPU kernels of the gates and their backward passes share.
 #pragma once
 
 #include <opforge/simd.h>
@@ -9,10 +9,19 @@
 
 namespace simd = opforge::simd;
 
+#define GATE_INLINE OPFORGE_INLINE inline
+
 template <typename Vec>
-OPFORGE_INLINE inline Vec sigmoid(const Vec& x) {
-  return Vec(1.0f) / (Vec(1.0f) + simd::exp(Vec(0.0f) - x));
+GATE_INLINE Vec exponential(const Vec& x) {
+  return simd::exp(x);
 }
+
+template <typename Vec>
+GATE_INLINE Vec reciprocal(const Vec& x) {
+  return Vec(1.0f) / x;
+}
+
+#include "activations.h"
 
 // Rows may be spaced apart, as the halves of one packed projection are.
 template <typename... Inputs>

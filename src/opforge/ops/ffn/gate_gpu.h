@@ -1,4 +1,4 @@
-// What the GPU kernels of swiglu and its backward share. Each thread takes one pack.
+// What the GPU kernels of the gates and their backward passes share. Each thread takes one pack.
 #pragma once
 
 #include <opforge/gpu.h>
@@ -11,7 +11,27 @@ namespace gpu = opforge::gpu;
 
 constexpr int threads = 256;
 
-__device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+#define GATE_INLINE __device__ inline
+
+// A float with the members of a simd Vec that the activations use.
+struct Lane {
+  float value;
+
+  GATE_INLINE explicit Lane(float each) : value(each) {}
+  GATE_INLINE Lane operator+(Lane other) const { return Lane(value + other.value); }
+  GATE_INLINE Lane operator-(Lane other) const { return Lane(value - other.value); }
+  GATE_INLINE Lane operator*(Lane other) const { return Lane(value * other.value); }
+  GATE_INLINE Lane fma(Lane factor, Lane addend) const {
+    return Lane(fmaf(value, factor.value, addend.value));
+  }
+  GATE_INLINE Lane max(Lane other) const { return Lane(fmaxf(value, other.value)); }
+  GATE_INLINE Lane min(Lane other) const { return Lane(fminf(value, other.value)); }
+};
+
+GATE_INLINE Lane exponential(Lane x) { return Lane(__expf(x.value)); }
+GATE_INLINE Lane reciprocal(Lane x) { return Lane(__fdividef(1.0f, x.value)); }
+
+#include "activations.h"
 
 // An input whose rows may be spaced apart, as the halves of one packed projection are.
 template <typename T>

@@ -1,0 +1,6 @@
+#include "../gate_backward_gpu.h"
+
+template <typename T>
+using GegluBackward = Backward<T, GeluGate>;
+
+OPFORGE_KERNEL(GegluBackward, float, half, bfloat16)

@@ -1,0 +1,6 @@
+#include "../backward_gpu.h"
+
+template <typename T>
+using LayerNormBackward = Backward<T, Norm::layer>;
+
+OPFORGE_KERNEL(LayerNormBackward, float, half, bfloat16)
