@@ -216,6 +216,16 @@ def test_the_cuda_kernel_builds_against_the_wheel_and_loads(cache):
     assert "undefined symbol" not in report
 
 
+def test_the_activations_gradient_follows_the_policy_for_the_product():
+    a, b = torch.randn(3, 4, requires_grad=True), torch.randn(4, 5)
+
+    with opforge.policy(per_op={"generic_gemm": "reference"}), opforge.trace() as calls:
+        ops.generic_gemm(a, b, activation="gelu").sum().backward()
+
+    ran = {call.op: call.impl for call in calls}
+    assert ran["generic_gemm_activation_backward"] == "reference.torch"
+
+
 def test_the_manuals_examples_run():
     for code in blocks("docs/operators/generic_gemm.md", "python"):
         exec(code, {})

@@ -1,24 +1,11 @@
 """The tuned GEMM that PyTorch carries (MKL, oneDNN or OpenBLAS), with the rest done in place."""
 
-import functools
-
 import torch
+
+from ...products_cpu import operands
 
 PLATFORMS = ("cpu",)
 STRIDED = True
-
-_FEW_ROWS = 3
-"""Up to this many, dot products along b's memory beat converting it (measured on AVX2)."""
-
-
-@functools.cache
-def _has_tuned_gemm(dtype: torch.dtype) -> bool:
-    """A 16-bit product without the CPU's instructions for it runs in a plain loop."""
-    if dtype.itemsize > 2:
-        return True
-    name = "bf16" if dtype == torch.bfloat16 else "fp16"
-    supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
-    return bool(supported and supported())
 
 
 def launch(
@@ -38,10 +25,7 @@ def launch(
     target = out.view(-1, out.shape[-1])
     right = b.mT if trans_b else b
     left = (a.mT if trans_a else a).reshape(len(target), len(right))
-    total = target
-    if (len(target) > _FEW_ROWS or right.stride(0) != 1) and not _has_tuned_gemm(out.dtype):
-        left, right = left.float(), right.float()
-        total = torch.empty_like(target, dtype=torch.float32)
+    left, right, total = operands(left, right, target)
 
     if addend is not None:
         start = addend.reshape(total.shape).to(total.dtype)

@@ -4,7 +4,7 @@ from typing import Any
 from opforge import FLOATS, Tensor, normal, operator, require
 
 
-@operator(dtypes=FLOATS)
+@operator(dtypes=FLOATS, backward_of="generic_gemm")
 def generic_gemm_activation_backward(dy: Tensor, x: Tensor, activation: str) -> Tensor:
     """The gradient of x in generic_gemm's activation(x), given dy, the gradient of its output."""
     require(activation in ("relu", "gelu"), 'activation must be "relu" or "gelu"')

@@ -2,8 +2,8 @@
 
 import torch
 
+from ...products_cpu import multiply
 from ..groups import group_slices
-from ..product import multiply
 
 PLATFORMS = ("cpu",)
 STRIDED = True
