@@ -45,12 +45,31 @@ def test_any_scale(device, scale):
     check(projections(9, 9, 16, device), True, scale, 1e-4)
 
 
+def check_masked_tiles(device, dtype, tolerance):
+    """Finite keys, so that the gradients are too, whose scores overflow to minus infinity."""
+    q, k, v = projections(3, 1300, 64, device, dtype)
+    q.detach().abs_().add_(1)
+    k.detach()[:, :, :600] = k.detach()[:, :, 640:] = -1e38
+    check([q, k, v], False, None, tolerance)
+
+
+def test_whole_tiles_of_keys_may_score_minus_infinity(device):
+    check_masked_tiles(device, torch.float32, 1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["FLASH", "CUDNN", "EFFICIENT"])
 @pytest.mark.parametrize("causal", [False, True])
 def test_each_of_pytorchs_gpu_kernels(backend, causal):
     with sdpa_kernel([getattr(SDPBackend, f"{backend}_ATTENTION"), SDPBackend.MATH]):
         check(projections(70, 70, 64, "cuda", torch.float16), causal, None, 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["FLASH", "CUDNN", "EFFICIENT"])
+def test_masked_tiles_in_each_of_pytorchs_gpu_kernels(backend):
+    with sdpa_kernel([getattr(SDPBackend, f"{backend}_ATTENTION"), SDPBackend.MATH]):
+        check_masked_tiles("cuda", torch.bfloat16, 5e-2)
 
 
 @pytest.mark.gpu

@@ -69,6 +69,17 @@ def test_large_scores_do_not_overflow(impl, device):
     assert_close(ops.paged_attention(*args)[0], v[table[0, 30], 5].repeat_interleave(4, 0))
 
 
+@pytest.mark.parametrize("visible", [[0], [1999], [700, 701, 1500]], ids=str)
+def test_whole_tiles_of_keys_may_score_minus_infinity(impl, device, visible):
+    q, (k, v) = torch.ones(1, 2, 16, device=device), torch.randn(2, 125, 16, 1, 16, device=device)
+    k.fill_(-torch.inf).view(2000, 16)[visible] = -30
+    table, length = torch.arange(125, device=device)[None], torch.tensor([2000], device=device)
+
+    out = ops.paged_attention(q, k, v, table, length)
+
+    assert_close(out, v.view(2000, 16)[visible].mean(0).expand_as(out))
+
+
 @pytest.mark.parametrize("device", ["cpu"])
 @pytest.mark.parametrize(
     ("name", "bad"), [("block_table", -1), ("block_table", 6), ("seq_lens", -1), ("seq_lens", 49)]
