@@ -3,8 +3,10 @@
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch._functorch.config
 from torch.nn.functional import scaled_dot_product_attention
 
 from opforge import ops
@@ -73,6 +75,51 @@ def routing(tokens: int) -> None:
     report("moe_unpermute", runs)
 
 
+def plain_topk(
+    logits: torch.Tensor,
+    k: int,
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A softmax router, or with a bias DeepSeek-V3's."""
+    if bias is None:
+        weights, ids = logits.float().softmax(-1).topk(k)
+    else:
+        scores = logits.sigmoid()
+        biased = (scores + bias).unflatten(1, (groups, -1))
+        if groups > 1:
+            best = biased.topk(2).values.sum(-1).topk(top_groups, sorted=False).indices
+            excluded = torch.ones_like(biased[..., 0], dtype=torch.bool).scatter(1, best, False)
+            biased = biased.masked_fill(excluded[..., None], -torch.inf)
+        ids = biased.flatten(1).topk(k, sorted=False).indices
+        weights = scores.gather(1, ids)
+    return (weights / (weights.sum(-1, keepdim=True) + 1e-20)).to(logits.dtype), ids
+
+
+def topk(title: str, logits: torch.Tensor, k: int, **rule: Any) -> None:
+    torch.compiler.reset()
+    ours = functools.partial(ops.moe_topk, scoring="sigmoid" if rule else "softmax")
+    compiled = torch.compile(plain_topk, dynamic=False)
+    functions: dict[str, Any] = {"opforge": ours, "eager": plain_topk, "torch.compile": compiled}
+    runs: Runs = {name: functools.partial(f, logits, k, **rule) for name, f in functions.items()}
+    report(f"moe_topk, {title}, top {k} of {logits.shape[1]}, {len(logits)} tokens", runs)
+    leaf = logits.clone().requires_grad_()
+    weights = {name: f(leaf, k, **rule)[0] for name, f in functions.items()}
+    report("its backward", {name: backward_of(each, leaf) for name, each in weights.items()})
+
+
+def routers(tokens: int) -> None:
+    torch._functorch.config.donated_buffer = False  # Each backward pass is run many times.
+    topk("softmax", random(tokens, 128), 8)
+    wide = functools.partial(torch.randn, device=DEVICE)  # These models route in float32.
+    topk("GLM-4.5", wide(tokens, 160), 8, bias=wide(160) / 10)
+    for rows in (tokens, 1):
+        topk("DeepSeek-V3", wide(rows, 256), 8, bias=wide(256) / 10, groups=8, top_groups=4)
+    topk("half masked", random(tokens, 256).masked_fill(count(256) >= 128, -torch.inf), 8)
+    topk("softmax", random(64, 4096), 64)
+
+
 def grouped_matmul(rows: int, groups: int, depth: int, width: int) -> None:
     x, weight = random(rows, depth), random(groups, depth, width)
     shares = torch.rand(groups).cumsum(0)
@@ -115,12 +162,14 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{describe_machine(DEVICE)}, {DTYPE}; ratios are times over opforge's")
     if ON_CPU:
+        routers(4096)
         routing(256)  # From 32 MB on, the time goes to faulting in a new output.
         grouped_matmul(1024, 16, 512, 384)
         attention(1, 256)
         paged_attention(4, 1024)
         paged_attention(1, 4096)
     else:
+        routers(8192)
         routing(8192)
         grouped_matmul(65536, 64, 2048, 1536)
         grouped_matmul(8, 64, 2048, 1536)

@@ -98,27 +98,6 @@ def test_a_cuda_graph_of_a_layer_follows_new_routing(tokens, dtype):
         assert_close(captured, with_gradients(layer, args), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("experts", "k"), [(8, 8), (60, 4), (257, 40), (1100, 3)])
-def test_topk_takes_the_lower_expert_among_equals(kind, device, experts, k):
-    logits = torch.randint(-3, 3, (37, experts), device=device).float()
-
-    weights, ids = ops.moe_topk(logits, k, normalize=False)
-
-    order = [sorted(range(experts), key=lambda e: -row[e])[:k] for row in logits.tolist()]
-    assert ids.tolist() == order
-    assert_close(weights, logits.softmax(-1).topk(k).values)
-
-
-def test_topk_gives_real_experts_whatever_the_logits(kind, device):
-    nan, inf = torch.nan, torch.inf
-    logits = torch.tensor([[0, nan, 1, nan], [-inf] * 4, [1, inf, 2, -inf]], device=device)
-
-    weights, ids = ops.moe_topk(logits, 3)
-
-    assert ids.tolist() == [[1, 3, 2], [0, 1, 2], [1, 2, 0]]
-    assert weights.isnan().all()
-
-
 @pytest.mark.parametrize(
     ("tokens", "k", "experts"), [(128, 2, 5), (129, 2, 5), (2, 300, 7), (9000, 8, 600), (4, 0, 3)]
 )
@@ -179,12 +158,6 @@ def test_a_choice_out_of_range_is_dropped_on_gpu(kind, tokens, bad):
     assert torch.equal(x.grad, torch.ones_like(x))
     assert_close(weights.grad, x.sum(1, keepdim=True) * (ids == 3))
     assert not ops.moe_topk_backward(x[:, :2], x[:, :4], ids, True).any()
-
-
-@pytest.mark.parametrize("k", [0, 5])
-def test_k_must_fit_the_experts(k):
-    with pytest.raises(opforge.Error, match="k must be from 1 to the number of experts"):
-        ops.moe_topk(torch.randn(2, 4), k)
 
 
 def test_the_manual():

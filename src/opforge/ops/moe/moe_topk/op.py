@@ -78,6 +78,7 @@ def samples() -> Iterator[dict[str, Any]]:
     yield {"logits": normal(5, 24), "k": 3, "scoring": "sigmoid", "normalize": False, "scale": 0.5}
     yield biased(9, 256, 8, groups=8, top_groups=4, scale=2.5)
     yield biased(7, 21, 4, groups=7, top_groups=2, scoring="softmax")
+    yield biased(2, 96, 34, groups=3, top_groups=2)
     yield biased(2, 1100, 5, scoring="softmax", normalize=False, scale=3.0)
 
 

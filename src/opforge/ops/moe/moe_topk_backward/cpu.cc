@@ -1,62 +1,68 @@
 #include "../../indices.h"
-#include "../softmax_cpu.h"
+#include "../scores_cpu.h"
 #include "op.h"
 
 namespace simd = opforge::simd;
 
-// With p the softmax, a logit's gradient is p * (its own dy - the sum of p * dy over the choices).
+// With w the weights, a choice adds w * dy to its logit's gradient. Dividing by a sum takes the
+// mean, which is the sum of w * dy, from all that the sum covers. A sigmoid's own slope is 1 -
+// itself.
 template <typename T>
 struct MoeTopkBackward {
-  Status plan(const Args& args, Plan& plan) {
-    if (args.scoring != "softmax" || args.scale != 1) {
-      return plan.decline("routes by a plain softmax only");
-    }
-    return ok;
-  }
-
   Status launch(const Args& args, const Context& context) const {
     const int64_t experts = args.logits.size(-1), k = args.dy.size(-1);
     OPFORGE_TRY(check_range(context, "expert_ids", args.expert_ids, experts));
     const T *all_dy = args.dy.data<T>(), *all_logits = args.logits.data<T>();
     const int64_t* all_ids = args.expert_ids.data<int64_t>();
     T* all_grad = args.grad_logits.data<T>();
-    const bool normalize = args.normalize;
+    const bool normalize = args.normalize, sigmoid = args.scoring == "sigmoid";
+    const bool dense = !normalize && !sigmoid;  // Only then do unchosen logits have a gradient.
+    const float scale = args.scale;
 
     const auto differentiate = [=](auto isa, int64_t begin, int64_t end) OPFORGE_INLINE {
       using Vec = typename decltype(isa)::Vec;
+      Scratch scratch(padded(experts) + 2 * padded(k));
+      float *sums = scratch.data(), *chosen = sums + padded(experts), *shares = chosen + padded(k);
+      if (!dense) memset(sums, 0, experts * sizeof(float));
       for (int64_t token = begin; token < end; ++token) {
         const T *dy = all_dy + token * k, *logits = all_logits + token * experts;
         const int64_t* ids = all_ids + token * k;
         T* grad = all_grad + token * experts;
 
-        float largest = normalize ? -INFINITY : largest_of<Vec>(logits, experts);
-        for (int64_t j = 0; j < k; ++j) largest = larger(largest, logits[ids[j]]);
-        float sum = 0.0f, mean = 0.0f;
-        for (int64_t j = 0; j < k; ++j) {
-          const float share = expf(logits[ids[j]] - largest);
-          sum += share;
-          mean += share * dy[j];
+        gather<Vec>(logits, ids, k, chosen);
+        Scores row{};
+        if (dense) {
+          widen<Vec>(logits, experts, sums);
+          row = undivided_softmax<Vec>(sums, experts, sums);
         }
-        if (!normalize) sum = exponential_sum<Vec>(logits, experts, largest);
-        mean /= sum;
+        const float divisor = undivided_weights<Vec>(chosen, k, sigmoid, normalize, row, shares);
+        float mean = 0.0f;
+        for (int64_t j = 0; j < k; ++j) mean += shares[j] * dy[j];
+        mean /= divisor;
+        for (int64_t at = 0; at < k; at += Vec::lanes) {
+          Vec share = Vec::load(shares + at) / Vec(divisor) * Vec(scale);
+          if (sigmoid) share = share * sigmoid_of(Vec(0.0f) - Vec::load(chosen + at));
+          share.store(shares + at);
+        }
 
-        if (normalize) {
-          memset(grad, 0, experts * sizeof(T));
-        } else {
-          simd::for_each<Vec>(experts, [=](auto at) OPFORGE_INLINE {
-            at.store(grad, simd::exp(at.load(logits) - Vec(largest)) * Vec(-mean / sum));
-          });
+        for (int64_t at = 0; dense && at < experts; at += Vec::lanes) {
+          (Vec::load(sums + at) * Vec(-mean * scale / divisor)).store(sums + at);
         }
-        for (int64_t j = 0; j < k; ++j) {
-          float own = normalize ? 0.0f : -mean;
-          for (int64_t i = 0; i < k; ++i) {
-            if (ids[i] == ids[j]) own += normalize ? dy[i] - mean : float(dy[i]);
-          }
-          grad[ids[j]] = expf(logits[ids[j]] - largest) / sum * own;
+        // An expert may be listed twice, so its terms are added up before they are rounded.
+        const float taken = normalize ? mean : 0.0f;
+        for (int64_t j = 0; j < k; ++j) sums[ids[j]] += shares[j] * (dy[j] - taken);
+        if (dense) {
+          simd::for_each<Vec>(
+              experts, [=](auto at) OPFORGE_INLINE { at.store(grad, Vec::load(sums + at.index)); });
+        } else {
+          memset(grad, 0, experts * sizeof(T));
+          for (int64_t j = 0; j < k; ++j) grad[ids[j]] = sums[ids[j]];
+          for (int64_t j = 0; j < k; ++j) sums[ids[j]] = 0.0f;
         }
       }
     };
-    simd::parallel_for(context, args.logits.rows(), simd::grain_for(experts * k), differentiate);
+    simd::parallel_for(context, args.logits.rows(), simd::grain_for(experts + 64 * k),
+                       differentiate);
     return ok;
   }
 };

@@ -22,14 +22,17 @@ def moe_topk_backward(
     return logits.like()
 
 
+def case(tokens: int, experts: int, k: int, **others: Any) -> dict[str, Any]:
+    return {
+        "dy": normal(tokens, k),
+        "logits": normal(tokens, experts),
+        "expert_ids": integers(tokens, k, high=experts),
+    } | others
+
+
 @moe_topk_backward.samples
 def samples() -> Iterator[dict[str, Any]]:
     for normalize in (True, False):
-        case = {
-            "dy": normal(19, 3),
-            "logits": normal(19, 40),
-            "expert_ids": integers(19, 3, high=40),
-            "normalize": normalize,
-        }
-        yield case
-        yield case | {"scoring": "sigmoid", "scale": 2.5}
+        yield case(19, 40, 3, normalize=normalize)
+        yield case(19, 40, 3, normalize=normalize, scoring="sigmoid", scale=2.5)
+    yield case(2, 4200, 530, normalize=False, scale=0.5)
