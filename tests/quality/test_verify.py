@@ -3,20 +3,12 @@
 import json
 
 import pytest
-import torch
 
-from opforge.build.project import open_project
-from opforge.quality.subject import subjects
-from opforge.quality.verify import verify
 from support import cli, edit
+from support.verifying import failures
 
 LOOP = "out[i] = alpha * x[i] + y[i];"
 END = "return ok;"
-
-
-def failures(project):
-    (subject,) = subjects(open_project(project), [], torch.device("cpu"))
-    return {result.impl: result.detail for result in verify(subject) if not result.ok}
 
 
 @pytest.mark.parametrize(

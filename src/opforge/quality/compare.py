@@ -8,6 +8,7 @@ import torch
 
 from opforge.contract.accuracy import Tolerance
 from opforge.quality.cases import CPU, has_float64
+from opforge.quality.memory import copied
 from opforge.quality.rounding import Noise, Precision, is_inexact, precision_of, rounded
 
 Named = dict[str, torch.Tensor]
@@ -32,8 +33,9 @@ class Answers:
         self._exact_device = device if has_float64(device) else CPU
         self._spread: Named = {}
         self._runs = 0
+        self._trouble = ""
         self._bounds: dict[str, _Bounds] = {}
-        self.plain = evaluate([arg.clone() if torch.is_tensor(arg) else arg for arg in args])
+        self.plain = evaluate([copied(arg) for arg in args])
         """In the call's own dtypes."""
 
     @cached_property
@@ -71,6 +73,7 @@ class Answers:
         return (
             f"is wrong in {int(wrong.sum())} of {got.numel()} elements; at {list(first)} it is "
             f"{got[first].item():.8g} and should be {exact[first].item():.8g}{within}"
+            + ("" if self._spread else self._trouble)
         )
 
     def _takes_noise(self, name: str) -> bool:
@@ -104,7 +107,8 @@ class Answers:
         try:
             with Noise(self._precision, self._runs):
                 results = self._evaluate([rounded(arg) for arg in args])
-        except Exception:  # The noise left the reference's domain, so this run tells nothing.
+        except Exception as error:  # Noise may leave the reference's domain. Other runs may not.
+            self._trouble = f" (with rounding noise, the reference raised {error!r})"
             return True
         for name, exact in self.exact.items():
             if results[name].shape == exact.shape:

@@ -84,6 +84,7 @@ def _run_here(request: Request, watch: Watcher) -> Iterator[list[Result]]:
     try:
         yield from carry_out(request, watch)
     except DeviceLost as lost:
+        lost.result.detail += "\nThe device is lost to this process, so the run ends here."
         yield [lost.result]
 
 

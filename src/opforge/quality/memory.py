@@ -1,6 +1,7 @@
 """Tensors in awkward layouts, and with guarded memory round them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -94,3 +95,8 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and torch.equal(as_bytes(one), as_bytes(other))
+
+
+def copied(value: Any) -> Any:
+    """For a function that may overwrite its arguments."""
+    return value.clone() if isinstance(value, torch.Tensor) else value

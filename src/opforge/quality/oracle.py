@@ -12,7 +12,7 @@ from opforge.errors import Error
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, is_arithmetic
 from opforge.quality.compare import Answers, Named
-from opforge.quality.memory import same_bytes
+from opforge.quality.memory import copied, same_bytes
 from opforge.quality.rounding import is_inexact, rounded
 from opforge.quality.steps import MaskFinder
 from opforge.quality.subject import Outputs, differentiable, with_gradients
@@ -119,7 +119,7 @@ class Oracle:
         name, contract = check.function.__name__, self._contract
         given = self._outputs.plain if self._outputs else {}
         values = {**given, **outputs, **dict(zip(contract.names, self._case.args, strict=True))}
-        copies = [rounded(each) for each in (got, expected, *(values[use] for use in check.uses))]
+        copies = [copied(each) for each in (got, expected, *(values[use] for use in check.uses))]
         verdict = check.function(*copies[:2], **dict(zip(check.uses, copies[2:], strict=True)))
         if isinstance(verdict, bool):
             verdict = torch.tensor(verdict)
@@ -139,7 +139,7 @@ class Oracle:
     def _takes_mask(self) -> bool:
         with MaskFinder() as finder:
             if self._reference is not None:
-                self._call_reference(*map(rounded, self._case.args))
+                self._call_reference(*map(copied, self._case.args))
         return finder.found
 
     def _is_in_range(self, answers: Answers) -> bool:

@@ -72,10 +72,8 @@ def is_inexact(value: Any) -> bool:
 
 
 def rounded(value: Any) -> Any:
-    """A copy, which inside a Noise block has been through one rounding."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    return value * 1 if _takes_noise(value) else value.clone()
+    """The same value, which inside a Noise block has been through one rounding."""
+    return value * 1 if _takes_noise(value) else value
 
 
 class Noise(Steps):
