@@ -6,6 +6,6 @@ def geglu_backward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     dtype = torch.promote_types(gate.dtype, torch.float32)
     wide, grad = gate.to(dtype), dy.to(dtype)
-    grad_gate = torch.ops.aten.gelu_backward(grad * up, wide, approximate=approximate)
+    grad_gate = torch.ops.aten.gelu_backward(grad, wide, approximate=approximate) * up
     grad_up = grad * torch.nn.functional.gelu(wide, approximate=approximate)
     return grad_gate.to(dy.dtype), grad_up.to(dy.dtype)
