@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from opforge.contract.dtypes import DType
+from opforge.contract.dtypes import BY_NAME, DType
 from opforge.contract.tensor import Tensor
 from opforge.errors import Error
 
@@ -35,6 +35,7 @@ class Kind(enum.IntEnum):
     BOOL = 4
     STRING = 5
     INTS = 6
+    DTYPE = 7
 
 
 _KINDS: dict[Any, Kind] = {
@@ -46,8 +47,11 @@ _KINDS: dict[Any, Kind] = {
     list[int]: Kind.INTS,
     Sequence[int]: Kind.INTS,
     tuple[int, ...]: Kind.INTS,
+    DType: Kind.DTYPE,
 }
-_SPELLINGS = dict(zip(Kind, ("Tensor", "int", "float", "bool", "str", "list[int]"), strict=True))
+_SPELLINGS = dict(
+    zip(Kind, ("Tensor", "int", "float", "bool", "str", "list[int]", "DType"), strict=True)
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Parameter:
         return f"{self.name}: {marks}{self.type_name}"
 
     def is_default(self, value: Any) -> bool:
+        if self.kind is Kind.DTYPE:  # A framework's dtypes have the same names.
+            return str(value).rpartition(".")[2] == str(self.default)
         try:
             given, default = self.plain(value), self.plain(self.default)
         except (TypeError, OverflowError):  # A tensor, a symbol, or no default at all.
@@ -79,7 +85,7 @@ class Parameter:
         return repr(given) == repr(default) if self.kind is Kind.FLOAT else bool(given == default)
 
     def plain(self, value: Any) -> Any:
-        """A scalar, string or list as the plain Python type of its kind; else a TypeError."""
+        """Any argument but a tensor, as the plain Python type of its kind; else a TypeError."""
         if value is None and self.optional:
             return None
         if self.kind is Kind.FLOAT:
@@ -95,6 +101,9 @@ class Parameter:
         elif self.kind is Kind.BOOL:
             if isinstance(value, bool):
                 return value
+        elif self.kind is Kind.DTYPE:
+            if isinstance(value, DType) and value.name in BY_NAME:
+                return value
         elif self.kind is Kind.STRING and isinstance(value, str):
             return value
         raise TypeError
@@ -106,6 +115,14 @@ def _plain_int(value: Any) -> int:
     if not -(2**63) <= int(value) < 2**63:
         raise OverflowError
     return int(value)
+
+
+def unused_prefix(names: Sequence[str]) -> str:
+    """For the variables of generated Python that stand beside these names."""
+    prefix = "_opforge_"
+    while any(name.startswith(prefix) for name in names):
+        prefix += "x_"
+    return prefix
 
 
 def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...], int]:
@@ -132,21 +149,20 @@ def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...],
 
 def _read_parameter(operator: str, declared: inspect.Parameter, hint: Any) -> Parameter:
     base, optional, marks = _unwrap(hint)
-    kind = _KINDS.get(base)
+    kind = next((kind for known, kind in _KINDS.items() if known == base), None)  # Unhashable too.
     if kind is None or declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
         raise Error(
             f"{operator}: parameter {declared.name!r} has no type that a kernel can take",
             needs=f"one of {', '.join(_SPELLINGS.values())}, with or without | None",
             found=str(declared),
         )
-    groups = [(mark,) if isinstance(mark, DType) else mark for mark in marks]
     parameter = Parameter(
         name=declared.name,
         kind=kind,
         optional=optional,
         overwritten=_OVERWRITTEN in marks,
         launch_only=_LAUNCH_ONLY in marks,
-        dtypes=tuple(dtype for group in groups if isinstance(group, tuple) for dtype in group),
+        dtypes=_dtypes_among(marks),
         default=declared.default,
         keyword_only=declared.kind is declared.KEYWORD_ONLY,
     )
@@ -155,11 +171,28 @@ def _read_parameter(operator: str, declared: inspect.Parameter, hint: Any) -> Pa
     return parameter
 
 
+def _dtypes_among(marks: Sequence[Any]) -> tuple[Any, ...]:
+    """Other tools may have left marks of their own, such as a description."""
+    dtypes: list[Any] = []
+    for mark in marks:
+        if isinstance(mark, DType):
+            dtypes.append(mark)
+        elif isinstance(mark, tuple | list):
+            dtypes += mark
+        elif isinstance(mark, set | frozenset):
+            dtypes += sorted(mark, key=str)
+    return tuple(dtypes)
+
+
 def _problem(parameter: Parameter) -> str | None:
     if parameter.kind is Kind.TENSOR and parameter.launch_only:
         return "is a tensor, so it cannot be LaunchOnly"
     if parameter.kind is not Kind.TENSOR and (parameter.overwritten or parameter.dtypes):
         return "is not a tensor, so it can neither be Overwritten nor have a dtype"
+    if not all(isinstance(dtype, DType) for dtype in parameter.dtypes):
+        return "needs opforge's own dtypes, such as Annotated[Tensor, float32, bfloat16]"
+    if parameter.kind is Kind.DTYPE and parameter.launch_only:
+        return "is a DType, which plans must see, so it cannot be LaunchOnly"
     if parameter.default is not NO_DEFAULT:
         try:
             parameter.plain(parameter.default)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, type_check_only
 
+from opforge.contract import DType
 from opforge.runtime.adapter import Thunk
 
 @type_check_only
@@ -38,6 +39,7 @@ def attach(
     exchange_table: object,
     tensor_type: type,
     parameter_type: type,
+    dtypes: dict[Any, DType],
     observers: tuple[Callable[[], object], ...],
     is_lazy: Callable[[Any], bool],
     grad_enabled: Callable[[], bool],

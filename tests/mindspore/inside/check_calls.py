@@ -16,6 +16,7 @@ from opforge.runtime import registry
 TESTS = Path(__file__).resolve().parents[2]
 library = opforge.mindspore.load()
 probe = opforge.mindspore.load(TESTS / "projects/probe")
+typed = opforge.mindspore.load(TESTS / "projects/typed")
 extras = opforge.mindspore.load(TESTS / "mindspore/project")
 
 
@@ -411,6 +412,21 @@ def test_a_kernel_takes_only_the_calls_that_it_has_parameters_for(mode, tmp_path
         close(np.stack(run(mode, calls, x)), [4 * x, [7, 7], 3 * x])
     finally:
         registry.additions.pop()
+
+
+@every_mode
+def test_a_dtype_is_an_argument(mode):
+    x = np.float32([0.3, -1.7])
+
+    def total(x):
+        return typed.cast(x).sum()
+
+    def calls(x):
+        return typed.cast(x), typed.cast(x, dtype=ms.float32), ms.grad(total)(x)
+
+    default, named, gradient = run(mode, calls, x)
+    assert (default.dtype, named.dtype, gradient.dtype) == (np.float16, np.float32, np.float32)
+    close(np.stack([default, named, gradient]), [x.astype(np.float16), x, [1, 1]], tolerance=0)
 
 
 def test_threads_call_at_once():

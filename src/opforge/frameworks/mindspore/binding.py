@@ -14,8 +14,8 @@ from mindspore.graph.jit_context import jit_context
 from mindspore.ops import PrimitiveWithInfer, assign
 
 from opforge.build.project import Project
-from opforge.contract import Contract
-from opforge.contract.signature import NO_DEFAULT, Parameter
+from opforge.contract import Contract, DType
+from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
 from opforge.errors import Error, suggestion
 from opforge.frameworks.mindspore.calls import eager_values, graph_values, make_call
 from opforge.frameworks.mindspore.eager import Eager
@@ -66,13 +66,14 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
 
     def function(self) -> Any:
         contract = self._contract
+        own = unused_prefix((contract.name, *contract.names))
         positional = [_declaration(p) for p in contract.parameters if not p.keyword_only]
         keywords = [_declaration(p) for p in contract.parameters if p.keyword_only]
         function = make_function(
             contract.name,
             ", ".join([*positional, "*", *keywords] if keywords else positional),
-            _body(contract),
-            {"_opforge_call": self, "_opforge_assign": assign},
+            _body(contract, own),
+            {f"{own}call": self, f"{own}assign": assign},
         )
         function.__doc__, function.__qualname__ = contract.function.__doc__, contract.name
         function._opforge_binding = self
@@ -99,14 +100,14 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         return Node(self._operator, self._ops, values, _compiling_scope().policy).function()
 
 
-def _body(contract: Contract) -> list[str]:
+def _body(contract: Contract, own: str) -> list[str]:
     """Writes are spelt out here: the compiler orders side effects before it asks Binding."""
-    returned = [f"_opforge_out{index}" for index in range(len(contract.returned))]
+    returned = [f"{own}out{index}" for index in range(len(contract.returned))]
     overwritten = [contract.names[index] for index in contract.overwritten]
-    results = [*returned, *(f"_opforge_new_{name}" for name in overwritten)]
-    body = [f"{', '.join(results)}, = _opforge_call({', '.join(contract.names)})"]
+    results = [*returned, *(f"{own}new_{name}" for name in overwritten)]
+    body = [f"{', '.join(results)}, = {own}call({', '.join(contract.names)})"]
     for name, new in zip(overwritten, results[len(returned) :], strict=True):
-        body += [f"if {new} is not None:", f"    _opforge_assign({name}, {new})"]
+        body += [f"if {new} is not None:", f"    {own}assign({name}, {new})"]
     return [*body, f"return {', '.join(returned) or None}"]
 
 
@@ -116,7 +117,12 @@ def _declaration(parameter: Parameter) -> str:
         return parameter.name
     default = parameter.plain(parameter.default)
     if isinstance(default, float) and not math.isfinite(default):
-        return f"{parameter.name}=float('{default}')"
+        spelt = {math.inf: "1e999", -math.inf: "-1e999"}.get(default, "1e999 * 0")
+        return f"{parameter.name}={spelt}"  # `float` may be the name of a parameter.
+    if isinstance(default, DType):
+        return (
+            f"{parameter.name}=_opforge_mindspore.{'bool_' if default.name == 'bool' else default}"
+        )
     return f"{parameter.name}={tuple(default) if isinstance(default, list) else default!r}"
 
 

@@ -135,6 +135,8 @@ def _written(slot: int, dtype: DType, origin: int = -1, bounded: int = -1) -> by
 def _encode(kind: Kind, value: Any) -> bytes:
     if kind is Kind.STRING:
         return str(value).encode()
+    if kind is Kind.DTYPE:
+        return struct.pack("=BBH", value.code, value.bits, 1)
     if kind is Kind.FLOAT:
         return struct.pack("=d", value)
     return _numbers(*value) if kind is Kind.INTS else _numbers(value)

@@ -32,6 +32,11 @@ def own_dtype(dtype: Any) -> DType:
     return _OWN_DTYPES.get(dtype) or DType(str(dtype).lower(), -1, 0)
 
 
+def mindspore_value(value: Any) -> Any:
+    """An argument as MindSpore would have it: only a DType differs."""
+    return MINDSPORE_DTYPES[value] if isinstance(value, DType) else value
+
+
 def host_device() -> Device:
     if (target := ms.get_context("device_target")) != "CPU":
         raise Error(
@@ -69,6 +74,8 @@ def graph_values(contract: Contract, abstracts: Sequence[Mapping[str, Any]]) -> 
 
 def _from_abstract(abstract: Mapping[str, Any]) -> Any:
     dtype, value = abstract["dtype"], abstract["value"]
+    if isinstance(value, ms.Type):
+        return value
     if hasattr(dtype, "element_type"):
         return Tensor(tuple(abstract["shape"]), own_dtype(dtype.element_type()))
     if isinstance(dtype, list | tuple) and (value is None or None in value):
@@ -100,6 +107,8 @@ def _checked(contract: Contract, described: list[Any]) -> list[Any]:
 def _plain(parameter: Parameter, value: Any) -> Any:
     if parameter.kind is Kind.TENSOR and type(value) is Tensor:
         return value
+    if isinstance(value, ms.Type):
+        return parameter.plain(own_dtype(value))
     if type(value) is not Variable:
         return parameter.plain(value)
     fits = value.kind is parameter.kind or (value.kind, parameter.kind) == (Kind.INT, Kind.FLOAT)

@@ -15,7 +15,7 @@ from opforge.contract import Contract, Tensor
 from opforge.contract.backward import gradient_names
 from opforge.contract.signature import Kind
 from opforge.frameworks.mindspore import bridge, gradients
-from opforge.frameworks.mindspore.calls import MINDSPORE_DTYPES, eager_values
+from opforge.frameworks.mindspore.calls import MINDSPORE_DTYPES, eager_values, mindspore_value
 from opforge.frameworks.mindspore.choice import choose
 from opforge.runtime import registry, scope
 
@@ -72,7 +72,10 @@ class Eager:
         contract = self.contract
         values = eager_values(contract, args)
         prepared = self._prepared.get(key) or self._prepare(key, values, here)
-        args = [a if type(v) is Tensor else v for a, v in zip(args, values, strict=True)]
+        args = [
+            a if type(v) is Tensor else mindspore_value(v)
+            for a, v in zip(args, values, strict=True)
+        ]
         for index in contract.overwritten:
             if values[index] and not _is_whole(args[index]):
                 name = contract.names[index]

@@ -12,7 +12,7 @@ from opforge.contract import Contract, Tensor
 from opforge.contract.backward import gradient_names
 from opforge.contract.signature import Kind
 from opforge.frameworks.mindspore import bridge, gradients, resizing
-from opforge.frameworks.mindspore.calls import Variable
+from opforge.frameworks.mindspore.calls import Variable, mindspore_value
 from opforge.frameworks.mindspore.choice import candidates, choose
 from opforge.frameworks.mindspore.shapes import infer_open, is_open
 from opforge.frameworks.mindspore.source import make_function
@@ -88,7 +88,6 @@ class Node:
         closure = {"ms": ms, "ops": self._ops, "needs": tuple(needs), "pick": _pick}
         spelt = {"ops": "ops", "needs": "needs"}
         spelt |= {name: f"r{index}" for index, name in enumerate(contract.outputs)}
-        spelt |= {name: f"g{i}" for i, name in enumerate(gradient_names(contract.returned))}
         for index, (name, value) in enumerate(zip(contract.names, self._values, strict=True)):
             if type(value) is Variable:
                 spelt[name] = f"{_CONVERSIONS[contract.parameters[index].kind]}(a{index})"
@@ -96,7 +95,8 @@ class Node:
                 spelt[name] = f"a{index}"
             else:
                 spelt[name] = f"constant{index}"
-                closure[spelt[name]] = value
+                closure[spelt[name]] = mindspore_value(value)
+        spelt |= {name: f"g{i}" for i, name in enumerate(gradient_names(contract.returned))}
 
         body = [f"{self._listed('r')} = results", f"{self._listed('g')} = grads"]
         body += [*self._cuts("r"), *self._cuts("g")]
@@ -109,7 +109,8 @@ class Node:
                     f"d{number} = rule{number}({', '.join(map(spelt.__getitem__, rule.uses))})"
                 )
             for place, name in wanted:
-                found[contract.names.index(name)] = f"pick(d{number}, {place}, {spelt[name]})"
+                index = contract.names.index(name)
+                found[index] = f"pick(d{number}, {place}, a{index})"
         for name in gradients.without_rule(contract, needs):
             index = contract.names.index(name)
             closure[f"refuse{index}"] = _refusal(contract, name)

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import mindspore as _opforge_mindspore
+
 
 def make_function(name: str, parameters: str, body: list[str], closure: Mapping[str, Any]) -> Any:
     lines = textwrap.indent("\n".join(body), " " * 8)
@@ -27,7 +29,8 @@ def _maker(name: str, source: str) -> Any:
         file = os.path.join(_folder().name, file)
         Path(file).write_text(source, encoding="utf-8")
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    namespace = {"__name__": __name__}
+    # For a dtype as a default, whose name the compiler looks up among the globals of this module.
+    namespace = {"__name__": __name__, "_opforge_mindspore": _opforge_mindspore}
     exec(compile(source, file, "exec"), namespace)
     return namespace["_opforge_make"]
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract
-from opforge.contract.signature import Kind
+from opforge.contract.signature import Kind, unused_prefix
 from opforge.errors import Error
 from opforge.frameworks.torch import host, transforms
 from opforge.frameworks.torch.autograd import Gradients
 from opforge.frameworks.torch.calls import describe_call, plain_arguments, require_memory
-from opforge.frameworks.torch.devices import place_of
+from opforge.frameworks.torch.devices import place_of, torch_value
 from opforge.frameworks.torch.registered import Registered
 from opforge.frameworks.torch.runners import as_callable, make_runner
 from opforge.runtime import _caller, scope, selection
@@ -23,13 +23,14 @@ from opforge.runtime.registry import Operator
 
 # Dynamo cannot trace the compiled caller, and any *args wrapper would double the cost of a call.
 _FUNCTION = """
-def make(_opforge_compiling, _opforge_number, _opforge_registered, _opforge_call):
+def make({own}compiling, {own}number, {own}dtype, {own}registered, {own}call):
     def {name}({parameters}):
-        if _opforge_compiling():
-            return _opforge_registered({converted}){pick}
-        return _opforge_call({arguments}){pick}
+        if {own}compiling():
+            return {own}registered({converted}){pick}
+        return {own}call({arguments}){pick}
     return {name}
 """
+_CONVERTERS = {Kind.INT: "number", Kind.FLOAT: "number", Kind.BOOL: "number", Kind.DTYPE: "dtype"}
 
 
 class Binding:
@@ -56,12 +57,12 @@ class Binding:
         self.function = _with_front(self._front, self.direct) if self._front else self.direct
         self.function._opforge_binding = self
 
-    def which(self, *args: Any, **kwargs: Any) -> Any:
+    def which(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._front:
             return self._front(self._explain, *args, **kwargs)
         return self._explain(*args, **kwargs)
 
-    def _explain(self, *args: Any, **kwargs: Any) -> selection.Choice:
+    def _explain(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
         bound = inspect.signature(self.direct).bind(*args, **kwargs)
         bound.apply_defaults()
         values = plain_arguments(self.contract, list(bound.arguments.values()))
@@ -129,20 +130,28 @@ def _thin_function(contract: Contract, module: str, registered: Any, call: Any) 
     positional = [p.name for p in contract.parameters if not p.keyword_only]
     keywords = [p.name for p in contract.parameters if p.keyword_only]
     count = len(contract.returned)
+    own = unused_prefix((contract.name, *contract.names))
     source = _FUNCTION.format(
+        own=own,
         name=contract.name,
         parameters=", ".join([*positional, "*", *keywords] if keywords else positional),
         arguments=", ".join(contract.names),
         converted=", ".join(
-            f"_opforge_number({p.name})" if p.kind in (Kind.INT, Kind.FLOAT, Kind.BOOL) else p.name
+            f"{own}{_CONVERTERS[p.kind]}({p.name})" if p.kind in _CONVERTERS else p.name
             for p in contract.parameters
         ),
         pick="" if count == len(contract.outputs) else "[0]" if count == 1 else f"[:{count}]",
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, f"<opforge {contract.name}>", "exec"), namespace)
-    function = namespace["make"](torch.compiler.is_dynamo_compiling, _number, registered, call)
-    for attribute in ("__doc__", "__defaults__", "__kwdefaults__"):
-        setattr(function, attribute, getattr(contract.function, attribute))
+    function = namespace["make"](
+        torch.compiler.is_dynamo_compiling, _number, torch_value, registered, call
+    )
+    declared = contract.function
+    function.__doc__ = declared.__doc__
+    function.__defaults__ = tuple(map(torch_value, declared.__defaults__ or ()))
+    function.__kwdefaults__ = {
+        name: torch_value(value) for name, value in (declared.__kwdefaults__ or {}).items()
+    }
     function.__module__, function.__qualname__ = module, contract.name
     return function

@@ -8,7 +8,7 @@ import torch
 from opforge.contract import Contract, Tensor
 from opforge.contract.signature import Kind
 from opforge.errors import ArgumentError
-from opforge.frameworks.torch.devices import Place, own_dtype, place_of
+from opforge.frameworks.torch.devices import Place, own_dtype, own_value, place_of, torch_value
 from opforge.runtime.adapter import Call, View
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.Proxy)
@@ -25,9 +25,10 @@ def plain_arguments(contract: Contract, args: Sequence[Any]) -> list[Any]:
                 ):
                     raise _refusal(contract, f"{parameter.name} must be a dense tensor", args)
             elif not _is_symbolic(value):
-                value = parameter.plain(_unboxed(value))
+                value = torch_value(parameter.plain(own_value(_unboxed(value))))
         except TypeError:
-            problem = f"{parameter.name} must be {parameter.type_name}, not {type(value).__name__}"
+            found = value if isinstance(value, torch.dtype) else type(value).__name__
+            problem = f"{parameter.name} must be {parameter.type_name}, not {found}"
             raise _refusal(contract, problem, args) from None
         except OverflowError:
             raise _refusal(contract, f"{parameter.name} does not fit in 64 bits", args) from None
@@ -46,7 +47,7 @@ def common_device(contract: Contract, args: Sequence[Any]) -> torch.device:
 def describe_call(contract: Contract, args: Sequence[Any]) -> tuple[Call, Place]:
     """Run the contract on arguments of the right types."""
     place = place_of(common_device(contract, args))
-    values = list(args)
+    values = list(map(own_value, args))
     for index in contract.tensors:
         if (tensor := args[index]) is not None:
             address = tensor.data_ptr() | 256

@@ -14,12 +14,21 @@ from opforge.runtime.adapter import Device, Thunk, View
 TORCH_DTYPES: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()
 }
-_OWN_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+OWN_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
 def own_dtype(dtype: torch.dtype) -> DType:
     """One that opforge does not know keeps its name, for the contract to refuse."""
-    return _OWN_DTYPES.get(dtype) or DType(str(dtype).removeprefix("torch."), -1, 0)
+    return OWN_DTYPES.get(dtype) or DType(str(dtype).removeprefix("torch."), -1, 0)
+
+
+def torch_value(value: Any) -> Any:
+    """An argument as PyTorch would have it: only a DType differs."""
+    return TORCH_DTYPES[value] if isinstance(value, DType) else value
+
+
+def own_value(value: Any) -> Any:
+    return own_dtype(value) if isinstance(value, torch.dtype) else value
 
 
 class Place(NamedTuple):

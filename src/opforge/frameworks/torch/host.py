@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opforge.errors import Error
+from opforge.frameworks.torch.devices import OWN_DTYPES
 from opforge.runtime import _caller, scope
 from opforge.runtime.settings import size_plan_cache
 
@@ -38,6 +39,7 @@ def attach() -> None:
         torch.Tensor.__dlpack_c_exchange_api__,
         torch.Tensor,
         torch.nn.Parameter,
+        OWN_DTYPES,
         (
             torch._C._len_torch_dispatch_stack,
             torch._C._is_torch_function_mode_enabled,

@@ -11,6 +11,7 @@ from opforge.build.modules import Modules
 from opforge.contract import Contract
 from opforge.frameworks.torch import transforms
 from opforge.frameworks.torch.autograd import Gradients
+from opforge.frameworks.torch.devices import torch_value
 from opforge.frameworks.torch.schema import free_name, has_stand_in, schema
 from opforge.runtime.registry import Operator
 
@@ -26,6 +27,7 @@ class Registered:
     run: Callable[..., Any]
     gradients: Gradients
     modules: Modules
+    _defaults: list[Any]
 
     @classmethod
     def of(cls, operator: Operator, run: Callable[..., Any], gradients: Gradients) -> "Registered":
@@ -39,6 +41,7 @@ class Registered:
             cls._all[key] = cls(*free_name(operator.package, contract.name), contract)
         registered = cls._all[key]
         registered.contract, registered.run, registered.gradients = contract, run, gradients
+        registered._defaults = [torch_value(each.default) for each in contract.parameters]
         registered.modules = operator.folder.project.modules
         return registered
 
@@ -59,13 +62,12 @@ class Registered:
 
     def _whole(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults."""
-        parameters = self.contract.parameters
         if self._stand_ins:
             args = [
-                parameters[i].default if arg is None and i in self._stand_ins else arg
+                self._defaults[i] if arg is None and i in self._stand_ins else arg
                 for i, arg in enumerate(args)
             ]
-        return (*args, *[parameter.default for parameter in parameters[len(args) :]])
+        return (*args, *self._defaults[len(args) :])
 
     def _compute(self, *args: Any) -> Any:
         return self.run(*self._whole(args))

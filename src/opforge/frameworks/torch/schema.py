@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from opforge.contract import Contract
+from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
 
 _TYPES = {
@@ -14,6 +14,7 @@ _TYPES = {
     Kind.BOOL: "bool",
     Kind.STRING: "str",
     Kind.INTS: "SymInt[]",
+    Kind.DTYPE: "ScalarType",
 }
 _KEPT_NAMESPACES = ("prim",)
 
@@ -90,6 +91,8 @@ def _default(parameter: Parameter) -> str | None:
     if parameter.default is NO_DEFAULT:
         return None
     value = parameter.plain(parameter.default)
+    if isinstance(value, DType):
+        return None
     if isinstance(value, str):
         return f'"{value}"' if value.isascii() and value.isidentifier() else None
     if isinstance(value, float) and not (value == 0 or 1e-300 < abs(value) < 1e300):

@@ -11,7 +11,7 @@ from opforge.contract.checks import symbolic_check
 from opforge.contract.tensor import SymbolicShape
 from opforge.errors import ArgumentError
 from opforge.frameworks.torch.calls import common_device
-from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype
+from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype, own_value
 from opforge.frameworks.torch.runners import as_result, as_tuple
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
@@ -23,7 +23,7 @@ def check(contract: Contract, args: Sequence[Any]) -> tuple[Tensor, ...]:
     values = [
         Tensor(SymbolicShape(arg.shape), own_dtype(arg.dtype))
         if isinstance(arg, torch.Tensor)
-        else arg
+        else own_value(arg)
         for arg in args
     ]
     token = symbolic_check.set(_can_hold)

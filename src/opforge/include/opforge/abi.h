@@ -59,7 +59,8 @@ enum {
   OPFORGE_FLOAT = 3,
   OPFORGE_BOOL = 4,
   OPFORGE_STRING = 5,
-  OPFORGE_INTS = 6
+  OPFORGE_INTS = 6,
+  OPFORGE_DTYPE = 7
 };
 
 /* One argument. A call passes the contract's arguments in order, then its outputs, then an int64
@@ -75,6 +76,7 @@ typedef struct OpforgeValue {
     double real;
     const char* text; /* UTF-8. */
     const int64_t* integers;
+    OpforgeDType dtype;
   } as;
 } OpforgeValue;
 

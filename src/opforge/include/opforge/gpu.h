@@ -15,21 +15,90 @@ inline Status check(const Phase& phase, Error error) {
   return error == success ? ok : phase.fail("%s", error_text(error));
 }
 
+struct LaunchOptions {
+  // Dynamic shared memory for each block, up to all that the device has.
+  size_t shared_bytes = 0;
+  // Programmatic dependent launch: the kernel may start before the one ahead of it on the stream
+  // has ended, and must call wait_for_previous. An ordinary launch where the code has no such wait.
+  bool overlap = false;
+};
+
 // Launches on the caller's stream. An empty grid is no work rather than an error.
+template <typename... Parameters, typename... Values>
+Status launch(const Context& context, const LaunchOptions& options, void (*kernel)(Parameters...),
+              dim3 grid, dim3 block, Values... values) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return ok;
+  if (options.shared_bytes > 0) {
+    OPFORGE_TRY(check(context, allow_shared(kernel, options.shared_bytes, context.device_index())));
+  }
+  const auto outcome = [&] {
+    const Error error = last_error();
+    if (error == success || options.shared_bytes == 0) return check(context, error);
+    return context.fail("%s, with %zu bytes of dynamic shared memory", error_text(error),
+                        options.shared_bytes);
+  };
+#if defined(__NVCC__) && CUDART_VERSION >= 11080
+  if (options.overlap) {
+    // The code decides, not the device: a new GPU also runs PTX for an old one, which never waits.
+    cudaFuncAttributes traits;
+    OPFORGE_TRY(check(context, cudaFuncGetAttributes(&traits, kernel)));
+    if (traits.ptxVersion >= 90) {
+      cudaLaunchAttribute early{};
+      early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      early.val.programmaticStreamSerializationAllowed = 1;
+      const cudaLaunchConfig_t config{grid,   block, options.shared_bytes, stream(context),
+                                      &early, 1};
+      cudaLaunchKernelEx(&config, kernel, values...);
+      return outcome();
+    }
+  }
+#endif
+  kernel<<<grid, block, options.shared_bytes, stream(context)>>>(values...);
+  return outcome();
+}
+
 template <typename... Parameters, typename... Values>
 Status launch(const Context& context, void (*kernel)(Parameters...), dim3 grid, dim3 block,
               Values... values) {
-  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return ok;
-  kernel<<<grid, block, 0, stream(context)>>>(values...);
-  return check(context, last_error());
+  return launch(context, LaunchOptions{}, kernel, grid, block, values...);
+}
+
+// Lets the next kernel on the stream start, if it is launched with `overlap`, once every block of
+// this one has called this or ended.
+__device__ inline void release_next() {
+#if defined(__NVCC__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#ifdef __NVCC__
+// The compiler no longer knows where the pointer came from, so no access through it moves up.
+template <typename Pointer>
+__device__ void hide_origin(Pointer& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+#endif
+
+// Waits until the kernels ahead on the stream have ended and their writes are visible. Before it, a
+// kernel launched with `overlap` may read only what none of them writes, and may write nothing.
+// Pass each __restrict__ pointer that is read afterwards: the compiler may otherwise load early.
+template <typename... Pointers>
+__device__ void wait_for_previous([[maybe_unused]] Pointers&... pointers) {
+#if defined(__NVCC__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  (hide_origin(pointers), ...);
+#endif
 }
 
 // How many blocks of this kernel the whole device runs at once: the size of a persistent grid.
 template <typename... Parameters>
-Status resident_blocks(const Plan& plan, void (*kernel)(Parameters...), int threads, int& blocks) {
+Status resident_blocks(const Plan& plan, void (*kernel)(Parameters...), int threads, int& blocks,
+                       size_t shared_bytes = 0) {
   int processors = 0, each = 0;
   OPFORGE_TRY(check(plan, processor_count(&processors, plan.device_index())));
-  OPFORGE_TRY(check(plan, blocks_per_processor(&each, kernel, threads)));
+  if (shared_bytes > 0)
+    OPFORGE_TRY(check(plan, allow_shared(kernel, shared_bytes, plan.device_index())));
+  OPFORGE_TRY(check(plan, blocks_per_processor(&each, kernel, threads, shared_bytes)));
   blocks = processors * (each > 0 ? each : 1);
   return ok;
 }
@@ -75,7 +144,9 @@ struct Packed {
     Pack<T, Size> pack;
 #pragma unroll
     for (int i = 0; i < Size; ++i) {
-      if constexpr (sizeof(T) == 2) {
+      if constexpr (sizeof(T) == 1) {
+        pack[i] = bit_cast<T>(static_cast<uint8_t>(words[i / 4] >> i % 4 * 8));
+      } else if constexpr (sizeof(T) == 2) {
         pack[i] = bit_cast<T>(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16));
       } else {
         pack[i] = bit_cast<T>(words[i]);

@@ -33,8 +33,29 @@ inline Error processor_count(int* count, int device) {
 }
 
 template <typename Kernel>
-Error blocks_per_processor(int* count, Kernel kernel, int threads) {
-  return OPFORGE_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(count, kernel, threads, 0);
+Error blocks_per_processor(int* count, Kernel kernel, int threads, size_t shared_bytes = 0) {
+  return OPFORGE_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(count, kernel, threads,
+                                                                shared_bytes);
+}
+
+// Under CUDA, a kernel must opt in to more than 48 KB of shared memory.
+template <typename Kernel>
+Error allow_shared([[maybe_unused]] Kernel kernel, [[maybe_unused]] size_t bytes,
+                   [[maybe_unused]] int device) {
+#ifdef __NVCC__
+  cudaFuncAttributes traits;
+  if (const Error error = cudaFuncGetAttributes(&traits, kernel)) return error;
+  if (bytes <= static_cast<size_t>(traits.maxDynamicSharedSizeBytes)) return success;
+  // All that there is, so that threads that launch with different sizes do not undo each other.
+  int most = 0;
+  if (const Error error =
+          cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device))
+    return error;
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              most - static_cast<int>(traits.sharedSizeBytes));
+#else
+  return success;
+#endif
 }
 
 // The value held by the lane whose number differs from this one's in the bits of `distance`.

@@ -130,6 +130,38 @@ class Context : public Phase {
 
 namespace detail {
 
+template <typename... Types, typename Body>
+bool visit(DType dtype, const Body& body, Status& status) {
+  return ((dtype == dtype_of<Types> && (status = body(Types{}), true)) || ...);
+}
+
+}  // namespace detail
+
+// For a second dtype: gives body(T{}) for the one of Types that it is. Any other is declined.
+//
+//   return dispatch<int32_t, int64_t>(plan, args.index.dtype(), [&](auto index) {
+//     kernel = gather<T, decltype(index)>;
+//     return ok;
+//   });
+template <typename... Types, typename Body>
+Status dispatch(const Plan& plan, DType dtype, const Body& body) {
+  Status status = ok;
+  return detail::visit<Types...>(dtype, body, status)
+             ? status
+             : plan.decline("has no %s variant", dtype.name());
+}
+
+// The same in launch, where it is too late to decline, so any other fails the call.
+template <typename... Types, typename Body>
+Status dispatch(const Context& context, DType dtype, const Body& body) {
+  Status status = ok;
+  return detail::visit<Types...>(dtype, body, status)
+             ? status
+             : context.fail("it has no %s variant", dtype.name());
+}
+
+namespace detail {
+
 template <typename Args>
 struct State {
   virtual ~State() = default;
@@ -240,8 +272,10 @@ OpforgeKernel define() {
 }  // namespace opforge
 
 // OPFORGE_KERNEL(Template, types...), or OPFORGE_KERNEL(Struct) for one that takes every dtype.
+// Among the types, `half` is ours whoever has the global name.
 #define OPFORGE_KERNEL(...)                                                             \
   extern "C" const OpforgeKernel* opforge_kernel(void) {                                \
+    using ::opforge::half;                                                              \
     static const OpforgeKernel kernel = ::opforge::detail::define<Args, __VA_ARGS__>(); \
     return &kernel;                                                                     \
   }

@@ -35,6 +35,7 @@ struct Arguments {
   OpforgeValue values[OPFORGE_MAX_ARGUMENTS];
   OpforgeTensor tensors[OPFORGE_MAX_ARGUMENTS];
   std::vector<std::vector<int64_t>> lists;
+  bool planning = false;
 
   // False, with no Python error set, if the object is not plainly of this kind.
   bool read(int index, int kind, PyObject* object) {
@@ -82,8 +83,18 @@ struct Arguments {
         value.length = list.size();
         return true;
       }
+      case OPFORGE_DTYPE:
+        return read_dtype(object, value.as.dtype);
     }
     return false;
+  }
+
+  // A plan is given opforge's (name, code, bits), and a call the framework's own object.
+  bool read_dtype(PyObject* object, OpforgeDType& dtype) const {
+    if (!planning) object = PyDict_GetItemWithError(host.dtypes.get(), object);
+    PyObject* name;
+    dtype.lanes = 1;
+    return object && PyArg_ParseTuple(object, "Obb", &name, &dtype.code, &dtype.bits);
   }
 
   static bool read_tensor(PyObject* object, OpforgeValue& value, OpforgeTensor& tensor) {

@@ -23,6 +23,7 @@ struct Host {
   const ExchangeTable* table = nullptr;
   Ref tensor_type;
   Ref parameter_type;
+  Ref dtypes;                  // From each of the framework's to opforge's.
   std::vector<Ref> observers;  // Each answers whether something is watching calls.
   Ref is_lazy;                 // (tensor): whether its memory differs from its values.
   Ref grad_enabled;
@@ -68,12 +69,13 @@ struct Context {
 };
 
 inline PyObject* attach(PyObject*, PyObject* args) {
-  PyObject *capsule, *tensor, *parameter, *observers, *is_lazy, *grad_enabled, *name, *scope;
+  PyObject *capsule, *tensor, *parameter, *dtypes, *observers, *is_lazy, *grad_enabled, *name,
+      *scope;
   unsigned long long loop, thread_count;
   int serial;
-  if (!PyArg_ParseTuple(args, "OOOO!OOUOKKp", &capsule, &tensor, &parameter, &PyTuple_Type,
-                        &observers, &is_lazy, &grad_enabled, &name, &scope, &loop, &thread_count,
-                        &serial)) {
+  if (!PyArg_ParseTuple(args, "OOOO!O!OOUOKKp", &capsule, &tensor, &parameter, &PyDict_Type,
+                        &dtypes, &PyTuple_Type, &observers, &is_lazy, &grad_enabled, &name, &scope,
+                        &loop, &thread_count, &serial)) {
     return nullptr;
   }
   auto* table =
@@ -86,6 +88,7 @@ inline PyObject* attach(PyObject*, PyObject* args) {
   host.table = table;
   host.tensor_type = Ref::to(tensor);
   host.parameter_type = Ref::to(parameter);
+  host.dtypes = Ref::to(dtypes);
   host.observers.clear();
   for (Py_ssize_t i = 0; i < PyTuple_Size(observers); ++i) {
     host.observers.push_back(Ref::to(PyTuple_GetItem(observers, i)));

@@ -192,6 +192,7 @@ inline PyObject* make_plan(PyObject*, PyObject* args) {
   }
 
   Arguments arguments;
+  arguments.planning = true;
   for (size_t i = 0; i < plan.layouts.size(); ++i) {
     const int kind = i < plan.kinds.size() ? plan.kinds[i] : int{OPFORGE_TENSOR};
     PyObject* value = PyList_GetItem(values, i);
