@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -49,3 +50,27 @@ def probe():
     import opforge
 
     return opforge.load(PROBE)
+
+
+@pytest.fixture
+def fallbacks(monkeypatch):
+    """Fails the test if a kernel declined a call and the reference ran, except in float64.
+
+    A test that means to fall back reads the reasons in this list, or clears it.
+    """
+    from opforge.runtime import _caller, selection
+
+    # A fallback is logged only when it is first chosen.
+    monkeypatch.setattr(selection, "_logged", {})
+    _caller.clear_cache()
+    reasons = []
+
+    def note(record):
+        message = record.getMessage()
+        if "runs its reference" in message and "float64" not in message:
+            reasons.append(message)
+        return True
+
+    monkeypatch.setattr(logging.getLogger("opforge"), "filters", [note])
+    yield reasons
+    assert reasons == []

@@ -1,34 +1,86 @@
-"""Every operator in the library passes verify, in every implementation that can run here."""
+"""Every operator in the library is right, and runs the kernels that were written for it."""
 
 import json
 
 import pytest
+import torch
 
-from opforge.build.project import open_library
+import opforge
+from opforge import ops
 from opforge.quality.cases import open_device
-from opforge.quality.subject import subjects
+from opforge.quality.subject import subjects, with_gradients
 from opforge.quality.verify import verify
 from support import REPOSITORY, cli
+from support.library import LIBRARY, cases
 
-LIBRARY = open_library()
+every_operator = pytest.mark.parametrize("name", LIBRARY.operators)
 
 
-@pytest.mark.parametrize("name", LIBRARY.operators)
-def test_verify(name, device):
+def written_for(name, device):
+    """The ids that an operator's files promise, found without the runtime's help."""
+    files = {path.name for path in LIBRARY.operators[name].path.iterdir()}
+    ids = {f"portable.{file[9:-3]}" for file in files if file.startswith("portable_")}
+    if files & ({"cpu.cc"} if device == "cpu" else {"cuda.cu", "gpu.cu"}):
+        ids.add(f"vendor.{device}")
+    if "portable.py" in files and device != "cpu":
+        ids.add("portable.triton")
+    return ids | {"reference.torch"}
+
+
+@every_operator
+def test_verify_runs_and_passes_every_implementation(name, device, fallbacks):
     (subject,) = subjects(LIBRARY, [name], open_device(device))
 
     results = verify(subject)
 
-    assert [f"{result.impl}: {result.detail}" for result in results if not result.ok] == []
-    assert any(result.calls for result in results)
+    assert [f"{each.impl}: {each.detail}" for each in results if not (each.ok and each.calls)] == []
+    assert {each.impl for each in results} >= written_for(name, device)
+    fallbacks.clear()  # Some samples are there to be declined.
+
+
+@every_operator
+def test_a_plain_call_reaches_a_kernel_in_every_dtype_but_float64(name, device, fallbacks):
+    (subject,) = subjects(LIBRARY, [name], open_device(device))
+    kernels = {each.id for each in subject.implementations()} - {"reference.torch"}
+
+    for dtype in set(subject.contract.dtypes) - {opforge.float64}:
+        with opforge.trace() as calls:
+            for case in cases(name, dtype, device)[:3]:
+                subject.positional(subject.function)(*case.args)
+
+        assert kernels & {call.impl for call in calls if call.op == name} or not kernels, dtype
+    fallbacks.clear()
+
+
+@pytest.mark.slow
+@every_operator
+def test_opcheck(name, device, fallbacks):
+    getattr(ops, name)  # Registers it.
+    operator = getattr(torch.ops.opforge, name).default
+    first, *others = LIBRARY.operators[name].contract.dtypes
+    torch.manual_seed(0)
+
+    for case in smallest_of_each_kind(cases(name, first, device)):
+        torch.library.opcheck(operator, with_gradients(case.args, case.differentiable))
+    for dtype in others:  # Tracing is slow, and only the outputs' dtypes are new here.
+        arguments = cases(name, dtype, device)[0].args
+        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+    fallbacks.clear()
+
+
+def smallest_of_each_kind(ordered):
+    """Calls are of one kind if they give the same optional arguments, flags and modes."""
+    kinds = {}
+    for case in ordered:
+        kind = tuple(arg if isinstance(arg, bool | str | None) else ... for arg in case.args)
+        kinds.setdefault(kind, case)
+    return kinds.values()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", ["scalar", "avx2"])
 def test_the_lower_instruction_sets(limit):
-    native = [
-        name for name, folder in LIBRARY.operators.items() if (folder.path / "cpu.cc").exists()
-    ]
+    native = [name for name in LIBRARY.operators if "vendor.cpu" in written_for(name, "cpu")]
     arguments = [f"--op={name}" for name in native]
 
     done = cli(

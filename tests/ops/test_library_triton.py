@@ -1,0 +1,35 @@
+"""Every Triton file of the library, run on the CPU by Triton's interpreter."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from support import REPOSITORY, run
+from support.library import LIBRARY
+
+pytestmark = pytest.mark.slow
+
+NAMES = sorted(path.parent.name for path in LIBRARY.root.rglob("portable.py"))
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    command = (sys.executable, "-m", "support.interpreter", *NAMES)
+    return json.loads(run(*command, env={"TRITON_INTERPRET": 1}, cwd=REPOSITORY / "tests").stdout)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_agrees_with_the_reference(name, interpreted):
+    result = interpreted["results"][name]
+
+    assert result["problems"] == []
+    assert result["passed"] > 0
+
+
+def test_every_file_that_holds_a_kernel_ran(interpreted):
+    files = LIBRARY.root.rglob("*.py")
+    written = {str(path) for path in files if re.search(r"(?m)^@triton\.jit", path.read_text())}
+
+    assert written and written <= set(interpreted["files"])
