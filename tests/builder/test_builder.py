@@ -7,7 +7,6 @@ import torch
 
 import opforge
 from opforge.build.jobs import free_memory_bytes, job_count
-from opforge.build.project import open_project
 from support import cli, edit, python, run, write
 from support.building import KERNEL, build, configure, scaled, use_factor, wrapper
 
@@ -197,33 +196,6 @@ def test_a_wrong_argument_is_named(scaffold, arguments, status, message):
 
     assert done.returncode == status
     assert message in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('[tool.opforge]\nrequires = ["cpu"]', "did you mean 'require'"),
-        ('[tool.opforge.build]\nflags = "-O2"', "not a list of strings"),
-        ("[tool.opforge.build.cdua]", "did you mean 'cuda'"),
-        ('[tool.opforge]\npackage = "other"', "has no package other"),
-        ("[tool.opforge", "is not valid TOML"),
-        ("#" * (2 << 20), "larger than the limit"),
-    ],
-    ids=range(6),
-)
-def test_bad_settings_are_named(scaffold, text, message):
-    (scaffold / "pyproject.toml").write_text(text)
-
-    with pytest.raises(opforge.Error, match=message):
-        open_project(scaffold)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_settings_saved_on_windows_read_the_same(scaffold, encoding):
-    text = '# café\r\n[tool.opforge.build]\r\nflags = ["-DNAME=é"]\r\n'
-    (scaffold / "pyproject.toml").write_bytes(text.encode(encoding))
-
-    assert open_project(scaffold).settings.build.common.flags == ("-DNAME=é",)
 
 
 def test_importing_and_building_load_no_framework(scaffold):

@@ -49,6 +49,7 @@ SAVED_AS = {
     "UTF-16": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 BE, no mark": lambda log: log.encode("utf-16-be"),
     "UTF-32": lambda log: log.encode("utf-32"),
+    "emptied while written": lambda log: bytes(4099) + log.encode(),
     "invalid bytes": lambda log: b"\x80\xfe\xc3 caf\xe9\n" + log.encode() + b"\xf0\x9f",
     "gzip": lambda log: gzip.compress(log.encode()),
     "gzip of UTF-16": lambda log: gzip.compress(log.encode("utf-16")),

@@ -27,6 +27,12 @@ def test_a_scaffold_points_at_this_checkout(scaffold):
     [
         ({"url": "file:///my%20files/o.whl"}, "file:///my%20files/o.whl", False),
         ({**GIT, "url": "file:///repo"}, "git+file:///repo@abc1", False),
+        (
+            {**GIT, "url": "file:///my clone/é#1@a"},
+            "git+file:///my%20clone/%C3%A9%231%40a@abc1",
+            False,
+        ),
+        ({**GIT, "subdirectory": "a b"}, f"git+{GIT['url']}@abc1#subdirectory=a%20b", True),
         (GIT, "git+https://example.invalid/o.git@abc1", True),
         ({**GIT, "subdirectory": "a"}, f"git+{GIT['url']}@abc1#subdirectory=a", True),
         ({}, None, False),

@@ -16,6 +16,7 @@ from opforge.build.settings import (
     SECTIONS,
     BuildOptions,
     Settings,
+    check_table,
     parse_build,
     parse_settings,
     read_toml,
@@ -63,10 +64,17 @@ class Project:
         and only the built-in library has none to lose."""
         return self.manifest is None or self.root == LIBRARY_ROOT
 
+    def owns(self, folder: Path) -> bool:
+        """What a virtual environment holds is another's, even when it lies inside the project."""
+        home = self.home or self.root
+        return folder.is_relative_to(home) and "site-packages" not in folder.relative_to(home).parts
+
     def operator(self, name: str) -> "OperatorFolder":
         """The operator of this name, bare or as package::name."""
         package, _, bare = (part.strip().lower() for part in name.rpartition("::"))
         if package in ("", self.package.lower()):
+            if exact := self.operators.get(name.rpartition("::")[2].strip()):
+                return exact
             for folder in self.operators.values():
                 if folder.name.lower() == bare:
                     return folder
@@ -91,6 +99,11 @@ class OperatorFolder:
 
     @cached_property
     def contract(self) -> Contract:
+        if is_reserved(self.name):
+            raise Error(
+                f"{self.name} cannot be an operator's name, since Python keeps such names",
+                fix=f"rename {self.path} and its function",
+            )
         module = self.project.modules.load(self.path / "op.py")
         contracts = [value for value in vars(module).values() if isinstance(value, Contract)]
         for contract in contracts:
@@ -118,6 +131,10 @@ class OperatorFolder:
         if own.is_file():
             options += parse_build(read_toml(own), own).on(platform.name)
         return options
+
+
+def is_reserved(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
 
 
 def _spellings(name: str) -> list[str]:
@@ -154,8 +171,8 @@ def open_project(path: str | os.PathLike[str] | None = None) -> Project:
 
     Without a path: the project above the working folder, else the library.
     """
-    start = Path(path or ".").expanduser().resolve()
-    if not start.exists():
+    start = Path(os.path.realpath(os.path.expanduser(path or ".")))
+    if not os.path.exists(start):
         if project := _importable(os.fspath(path or "")):
             return project
         raise Error(f"there is no project at {start}", fix="check the path, or run opforge new")
@@ -216,14 +233,17 @@ def _open_at(home: Path) -> Project | None:
     if table is None:
         return None
     settings = parse_settings(table, path)
-    package = settings.package or package_name(document.get("project", {}).get("name", home.name))
+    name = check_table(document.get("project", {}), f"project in {path}").get("name", home.name)
+    if not isinstance(name, str):
+        raise Error(f"name under [project] in {path} must be a string", found=repr(name))
+    package = settings.package or package_name(name)
     if not (package.isascii() and package.isidentifier()):
         raise Error(
             f"{package!r} cannot be a package's name",
             fix=f'set package = "myops" under [tool.opforge] in {path}',
         )
     for root in (home / "src" / package, home / package):
-        if root.is_dir():
+        if os.path.isdir(root):
             return Project(package, root.resolve(), settings, home)
     raise Error(
         f"the project at {home} has no package {package}",

@@ -1,8 +1,10 @@
 """Reads [tool.opforge] and an operator's build.toml."""
 
-import codecs
+import json
+import os
+import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,11 @@ from opforge.errors import Error, suggestion
 MAX_FILE_BYTES = 1 << 20
 SECTIONS = ("env", "deps", "plugins")
 """Tables under [tool.opforge] that other parts of opforge read."""
+
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_LATIN_LETTER = re.compile(r"(?<![^\0-\x7f])[\udcc0\udcc1\udcc4-\udcfc](?![^\0-\x7f])")
+"""One accented letter of Latin-1 amid ASCII, which projects saved on Windows have. Damaged UTF-8
+and East Asian encodings leave other bytes, or several together."""
 
 
 @dataclass(frozen=True)
@@ -49,26 +56,56 @@ class Settings:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Comments may be in any encoding. Values keep bytes that are not UTF-8, for check_text."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise Error(f"{path} is larger than the limit of 1 MiB for a settings file")
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = data.decode("utf-16" if utf16 else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+        text = _LATIN_LETTER.sub(lambda byte: chr(ord(byte[0]) & 0xFF), text)
+        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise Error(f"{path} is damaged", found=str(error), fix="save it as UTF-8") from None
     except ValueError as error:
-        raise Error(f"{path} is not valid TOML", found=str(error)) from None
+        fix = "save it as UTF-8" if _STRAY_BYTE.search(text) else ""
+        raise Error(f"{path} is not valid TOML", found=str(error), fix=fix) from None
+    except RecursionError:
+        raise Error(f"{path} nests its values too deeply to be read") from None
+    if path.name == "pyproject.toml":
+        check_table(document.get("tool", {}), f"tool in {path}")
+    return document
+
+
+def check_text(value: Any, path: Path) -> None:
+    """Refuse what could not reach a command or a file's name as it was meant."""
+    for text in _texts(value):
+        if _STRAY_BYTE.search(text):
+            found = repr(text.encode(errors="surrogateescape"))[1:]
+            raise Error(
+                f"{path} has a value that is not UTF-8", found=found, fix="save it as UTF-8"
+            )
+        if "\0" in text:
+            raise Error(f"{path} has a wrong value", needs="text without NUL", found=repr(text))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    values = [value]
+    for each in values:  # Grows as it is read.
+        if isinstance(each, str):
+            yield each
+        elif isinstance(each, dict):
+            values += [*each, *each.values()]
+        elif isinstance(each, list):
+            values += each
 
 
 def parse_settings(table: Any, path: Path) -> Settings:
     where = f"[tool.opforge] in {path}"
     check_keys(table, ("package", "require", "build", *SECTIONS), where)
+    check_text(table, path)
     if not isinstance(table.get("package", ""), str):
         raise Error(f"package under {where} must be a string", found=repr(table["package"]))
     return Settings(
@@ -84,6 +121,7 @@ def parse_build(table: Any, path: Path) -> BuildSettings:
     where = f"the build settings in {path}"
     keys = [option.name.replace("_", "-") for option in fields(BuildOptions)]
     check_keys(table, [*(key for key in keys if key != "archs"), *platforms.known()], where)
+    check_text(table, path)
     by_platform = {}
     for name in table.keys() & platforms.known():
         check_keys(table[name], keys, f"the {name} build settings in {path}")
@@ -91,9 +129,14 @@ def parse_build(table: Any, path: Path) -> BuildSettings:
     return BuildSettings(_parse_options(table, path.parent, where), by_platform)
 
 
+def check_table(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Error(f"{where} must be a table", found=repr(value))
+    return value
+
+
 def check_keys(table: Any, known: Collection[str], where: str) -> None:
-    if not isinstance(table, dict):
-        raise Error(f"{where} must be a table", found=repr(table))
+    check_table(table, where)
     for key in table:
         if key not in known:
             raise Error(f"{key!r} is not a key of {where}", fix=suggestion(key, known))
@@ -112,9 +155,8 @@ def strings(table: Mapping[str, Any], key: str, where: str) -> tuple[str, ...]:
 
 def _parse_options(table: Mapping[str, Any], base: Path, where: str) -> BuildOptions:
     def folders(key: str) -> tuple[Path, ...]:
-        return tuple(
-            (base / Path(text).expanduser()).resolve() for text in strings(table, key, where)
-        )
+        paths = (base / os.path.expanduser(text) for text in strings(table, key, where))
+        return tuple(Path(os.path.realpath(path)) for path in paths)
 
     return BuildOptions(
         flags=strings(table, "flags", where),

@@ -1,5 +1,6 @@
 """Printing. Whatever a user's file or a tool said is shown as text, never obeyed."""
 
+import io
 import json
 import re
 import sys
@@ -15,8 +16,9 @@ def printable(text: str) -> str:
 
 def say(text: str, *, stderr: bool = False) -> None:
     stream = sys.stderr if stderr else sys.stdout
-    encoding = stream.encoding or "ascii"
-    stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    stream.write(printable(text) + "\n")
     stream.flush()
 
 

@@ -35,7 +35,7 @@ def create_project(directory: Path, platform_names: Sequence[str] = ()) -> str:
             raise Error(f"{directory} is not empty", fix="choose a new or empty folder")
         for name, text in files.items():
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
-            (directory / name).write_text(text)
+            (directory / name).write_text(text, encoding="utf-8")
     except OSError as error:
         raise Error(f"cannot create {directory}: {error.strerror}") from None
     return package
@@ -59,5 +59,5 @@ def _render(template: Path, package: str) -> dict[Path, str]:
                 package if part == "package" else part for part in path.relative_to(template).parts
             ]
             parts[-1] = parts[-1].removesuffix(".in")
-            files[Path(*parts)] = path.read_text().replace("PACKAGE", package)
+            files[Path(*parts)] = path.read_text(encoding="utf-8").replace("PACKAGE", package)
     return files

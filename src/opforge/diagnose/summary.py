@@ -1,6 +1,7 @@
 """The few lines of a failed build's log that its error message shows."""
 
 import io
+import os
 
 
 def summarize_failure(log: str) -> str:
@@ -8,10 +9,10 @@ def summarize_failure(log: str) -> str:
     from opforge.diagnose.explain import explain
     from opforge.diagnose.explain.lines import read_line
 
-    causes = explain(io.BytesIO(log.encode(errors="backslashreplace"))).causes
+    data = os.fsencode(log)
+    causes = explain(io.BytesIO(data)).causes
     if not causes:
-        lines = (line.encode(errors="backslashreplace") for line in log.strip().splitlines()[:3])
-        return "\n".join(read_line(line[:1000]).text for line in lines)
+        return "\n".join(read_line(line[:1000]).text for line in data.strip().splitlines()[:3])
     first = causes[0]
     advice = [] if first.kind == "unknown" else [first.summary, first.fix]
     return "\n".join([*first.excerpt, *advice])

@@ -12,7 +12,7 @@ from hatchling.builders.wheel import WheelBuilder
 from opforge import platforms
 from opforge.build.manifest import FOLDER
 from opforge.build.project import Project
-from opforge.build.settings import read_toml
+from opforge.build.settings import check_table, check_text, read_toml
 from opforge.errors import Error
 from opforge.packaging.contents import stage
 from opforge.packaging.tags import platform_tag
@@ -61,10 +61,17 @@ def _configuration(project: Project) -> dict[str, Any]:
     home = project.home
     assert home is not None
     document = read_toml(home / "pyproject.toml")
-    hatch = document["tool"].setdefault("hatch", {})
-    hatch.setdefault("metadata", {}).setdefault("allow-direct-references", True)
-    build = hatch.setdefault("build", {})
-    wheel, sdist = (build.setdefault("targets", {}).setdefault(k, {}) for k in ("wheel", "sdist"))
+    check_text(document, home / "pyproject.toml")
+
+    def table(*keys: str) -> dict[str, Any]:
+        """The one under [tool.hatch], which is added if need be."""
+        parent = table(*keys[:-1]) if keys else document["tool"]
+        name = ["tool", "hatch", *keys]
+        return check_table(parent.setdefault(name[-1], {}), f"[{'.'.join(name)}]")
+
+    table("metadata").setdefault("allow-direct-references", True)
+    build = table("build")
+    wheel, sdist = table("build", "targets", "wheel"), table("build", "targets", "sdist")
 
     package = Path("src" if (home / "src" / project.package).is_dir() else "", project.package)
     wheel["packages"] = list(dict.fromkeys([str(package), *_setting(build, wheel, "packages")]))

@@ -6,7 +6,7 @@ opforge is on no index, so asking for it by name could install a stranger's pack
 import json
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -34,9 +34,12 @@ def _direct_url(distribution: Distribution) -> str | None:
     """Installers record it as PEP 610 says."""
     try:
         record = json.loads(distribution.read_text("direct_url.json") or "")
-        url: str = record["url"]
+        # pip leaves a local repository's path unescaped.
+        local = record["url"].startswith("file:")
+        url: str = quote(record["url"], safe="%/:+~" if local else "%/:+~@?#&=;,![]$'()*")
         if vcs := record.get("vcs_info"):
             url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-        return f"{url}#subdirectory={record['subdirectory']}" if "subdirectory" in record else url
-    except (ValueError, LookupError, TypeError):
+        inner = record.get("subdirectory")
+        return f"{url}#subdirectory={quote(inner)}" if inner else url
+    except (ValueError, LookupError, TypeError, AttributeError):
         return None

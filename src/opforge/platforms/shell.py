@@ -30,7 +30,7 @@ printf '\\0' && command -p env -0
 
 def sourced(script: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables after bash has sourced the script."""
-    script = script.expanduser().absolute()
+    script = Path(os.path.expanduser(script)).absolute()
     refusal = f"cannot source {script}"
     try:
         with script.open("rb") as file:

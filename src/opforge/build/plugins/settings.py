@@ -1,6 +1,7 @@
 """Reads [tool.opforge.plugins]."""
 
 import glob
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,7 @@ class Plugin:
     def source_files(self, home: Path) -> list[str]:
         files: list[str] = []
         for pattern in self.sources:
-            literal = [pattern] if (home / pattern).is_file() else []
+            literal = [pattern] if os.path.isfile(home / pattern) else []
             if not (found := literal or glob.glob(pattern, root_dir=home, recursive=True)):
                 raise Error(f"the sources of the plugin {self.name} name no file {home / pattern}")
             files += sorted(found)

@@ -4,10 +4,12 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import BinaryIO
 
 from opforge.errors import Error
@@ -26,12 +28,8 @@ _NOT_LOGS = {
     b"\x89PNG": ("an image", "save the build's output as text"),
     b"\xff\xd8\xff": ("an image", "save the build's output as text"),
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_HOLE = re.compile(rb"\A\0{4,}")
+"""A log that was emptied while it was being written starts with zeros."""
 # Colours and cursor moves, then titles and hyperlinks, then character sets.
 _ESCAPE = re.compile(
     rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[()][0-B])"
@@ -61,13 +59,11 @@ class Source:
             yield _plain(rest)
 
     def _utf8(self) -> Iterator[bytes]:
-        decoder = None
-        for index, data in enumerate(self._decompressed()):
-            if index == 0:
-                _refuse_other_files(data)
-                if encoding := _wide_encoding(data):
-                    decoder = codecs.getincrementaldecoder(encoding)("replace")
-            yield decoder.decode(data).encode() if decoder else data
+        blocks = self._decompressed()
+        first = next(filter(None, (_HOLE.sub(b"", data) for data in blocks)), b"")
+        _refuse_other_files(first)
+        texts = codecs.iterdecode(chain([first], blocks), json.detect_encoding(first), "replace")
+        return map(str.encode, texts)
 
     def _decompressed(self) -> Iterator[bytes]:
         start = self._stream.read(8)
@@ -117,19 +113,6 @@ def _refuse_other_files(start: bytes) -> None:
     for magic, (what, fix) in _NOT_LOGS.items():
         if start.startswith(magic):
             raise Error(f"this is {what}, not a log", fix=fix)
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # A log whose start was cut off has no mark, but every other byte of it is zero.
-    even, odd = start[0:4096:2], start[1:4096:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 > odd.count(0):
-        return "utf-16-be"
-    return None
 
 
 def _plain(data: bytes) -> bytes:
