@@ -25,6 +25,7 @@ def load(project: _Source | None = None) -> Any:
     from opforge.runtime import registry
 
     opened = open_library() if project is None else _open(project)
+    opened.modules.supersede()
     operators = registry.library() if opened.root == LIBRARY_ROOT else registry.enrol(opened)
     return present(opened, operators)
 

@@ -11,11 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from opforge.errors import Error
 
 _PREFIX = "_opforge_project_"
 _serial = itertools.count()
+_latest: dict[Path, "Modules"] = {}
+_retired: WeakValueDictionary[str, ModuleType] = WeakValueDictionary()
 
 
 class _SourceOnly(importlib.machinery.SourceFileLoader):
@@ -23,6 +26,19 @@ class _SourceOnly(importlib.machinery.SourceFileLoader):
 
     def path_stats(self, path: str) -> dict[str, float]:
         raise OSError
+
+
+class _Restorer:
+    """Puts a retired module back in sys.modules, without running it again."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = self._module
 
 
 class _Finder:
@@ -34,6 +50,8 @@ class _Finder:
     ) -> importlib.machinery.ModuleSpec | None:
         if not name.startswith(_PREFIX):
             return None
+        if module := _retired.get(name):
+            return importlib.machinery.ModuleSpec(name, _Restorer(module))  # type: ignore[arg-type]
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             spec.loader = _SourceOnly(name, spec.origin)
@@ -47,6 +65,7 @@ class Modules:
         self._root = root
         self._name = f"{_PREFIX}{next(_serial)}"
         self._lock = threading.RLock()
+        self._kept: dict[str, ModuleType] = {}
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
 
@@ -59,8 +78,8 @@ class Modules:
     def load(self, path: Path) -> ModuleType:
         with self._lock:
             name = f"{self._package(path.parent)}.{path.stem}"
-            if name in sys.modules:
-                return sys.modules[name]
+            if known := sys.modules.get(name) or self._kept.get(name):
+                return known
             spec = importlib.util.spec_from_loader(name, _SourceOnly(name, str(path)))
             assert spec is not None and spec.loader is not None
             module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -73,11 +92,28 @@ class Modules:
                 raise
             return module
 
+    def supersede(self) -> None:
+        """Take the folder's previous load out of sys.modules, or each load would add to that.
+
+        Its modules still work, and return if they are imported.
+        """
+        earlier, _latest[self._root] = _latest.get(self._root), self
+        if earlier is not None:
+            earlier._retire()
+
+    def _retire(self) -> None:
+        with self._lock:
+            for name in sys.modules.copy():
+                if name.partition(".")[0] == self._name:
+                    _retired[name] = self._kept[name] = sys.modules.pop(name)
+
     def _package(self, folder: Path) -> str:
         name = self._name
         if folder != self._root:
             name = f"{self._package(folder.parent)}.{folder.name.replace('.', '_')}"
-        if name not in sys.modules:
+        if name in self._kept:
+            sys.modules[name] = self._kept[name]
+        elif name not in sys.modules:
             spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [str(folder)]
             sys.modules[name] = importlib.util.module_from_spec(spec)

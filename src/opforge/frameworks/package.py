@@ -8,12 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from opforge.build.project import LIBRARY_ROOT, Project, open_package, open_project
+from opforge.build.project import LIBRARY_ROOT, Project, is_reserved, open_package, open_project
 from opforge.errors import Error, suggestion
 from opforge.frameworks.imports import after_import
 from opforge.runtime import registry
 from opforge.runtime.selection import Choice
+
+_operator_names: WeakKeyDictionary[ModuleType, frozenset[str]] = WeakKeyDictionary()
 
 
 def load(project: str | os.PathLike[str]) -> Any:
@@ -22,6 +25,7 @@ def load(project: str | os.PathLike[str]) -> Any:
     Loading again picks up every edit made since. Kernels are built when they are first called.
     """
     opened = open_project(project)
+    opened.modules.supersede()
     return present(opened, registry.enrol(opened))
 
 
@@ -65,9 +69,9 @@ def which(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
 
 class _Package(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
-        """Importing a file from an operator's folder must not put that folder in its place."""
-        folders = value.__dict__.get("__path__", ()) if isinstance(value, ModuleType) else ()
-        if not any(Path(folder, "op.py").exists() for folder in folders):
+        """Importing a folder or file that has an operator's name must not put it in its place."""
+        inner = isinstance(value, ModuleType) and value.__name__ == f"{self.__name__}.{name}"
+        if not (inner and name in _operator_names.get(self, ())):
             super().__setattr__(name, value)
 
 
@@ -79,7 +83,10 @@ class _Exports:
 
     def __init__(self, module: ModuleType, operators: dict[str, registry.Operator]) -> None:
         self._module = module
+        # Python's own names stay Python's. Such a folder is refused wherever its op.py is read.
+        operators = {name: op for name, op in operators.items() if not is_reserved(name)}
         self._operators = operators
+        _operator_names[module] = frozenset(operators)
         self._lock = threading.RLock()
         for name in operators:  # From an earlier import, if the module is being reloaded.
             vars(module).pop(name, None)
@@ -117,6 +124,9 @@ class _Exports:
                         setattr(self._module, name, _bind(operator, self._module))
                 except Error as error:
                     errors[name] = error
+                except Exception as error:  # A framework's refusal must cost no other operator.
+                    errors[name] = Error(f"cannot give {name} to PyTorch", found=repr(error))
+                    errors[name].__cause__ = error
         return errors
 
 
