@@ -17,6 +17,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 CALLER = "opforge/runtime/_caller.abi3.so"
 
 
+def use_sources(source_root: Path) -> None:
+    """Have `import opforge` give the one being built."""
+    sys.path.insert(0, str(source_root))
+    sys.dont_write_bytecode = True
+
+
 def compile_caller(source_root: Path, output: Path) -> None:
     """Writes by rename, so that a process which has the old file loaded runs on."""
     partial = output.with_name(f"partial-{os.getpid()}.so")
@@ -27,8 +33,13 @@ def compile_caller(source_root: Path, output: Path) -> None:
         *("-Iopforge/include", f"-I{sysconfig.get_path('include')}"),
         *("opforge/runtime/native/module.cc", "-o", str(partial)),
     ]
+    use_sources(source_root)
+    from opforge.platforms.process import started
+
     try:
-        subprocess.run(command, check=True, cwd=source_root)
+        with started(command, cwd=source_root) as compiler:
+            if status := compiler.wait():
+                raise subprocess.CalledProcessError(status, command)
         partial.replace(output)
     except (OSError, subprocess.CalledProcessError) as error:
         raise SystemExit(
@@ -42,8 +53,7 @@ def compile_caller(source_root: Path, output: Path) -> None:
 
 def complete_wheel(source_root: Path, staging: Path) -> str:
     """Add any kernels asked for, using the opforge being built. Gives the platform tag."""
-    sys.path.insert(0, str(source_root))
-    sys.dont_write_bytecode = True
+    use_sources(source_root)
     from opforge.build.project import open_library
     from opforge.errors import Error
     from opforge.packaging.contents import stage

@@ -254,6 +254,15 @@ def test_a_users_own_repository_is_left_alone_inside_a_hook(site, monkeypatch):
     assert snapshot(site.repository) == before
 
 
+def test_never_forbids_a_source_build_and_takes_an_earlier_one(site, monkeypatch):
+    site.commit()
+    assert "OPFORGE_BUILD=never" in site.attempt(env={"OPFORGE_BUILD": "never"}).stderr
+    assert not site.noted("builds")
+    get(site)
+    monkeypatch.setenv("OPFORGE_BUILD", "never")
+    assert get(site).origin == "cached"
+
+
 def test_mistakes_are_refused_before_any_build(site):
     site.commit()
     with pytest.raises(Error, match="couldn't find remote ref absent"):

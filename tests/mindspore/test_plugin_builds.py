@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import shutil
+import signal
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ from opforge.build.plugins.settings import read_plugins
 from opforge.build.project import open_package, open_project
 from opforge.errors import Error
 from support import cli, edit, run, write
+from support.building import native, stops_its_compilers
 from support.wheels import build_wheel, names, unpack
 
 HASH_HEADER = """
@@ -103,6 +105,12 @@ def build(project):
     return outcome
 
 
+def load_mindspore_for(outcome):
+    assert outcome.status == "built", outcome.reason
+    ctypes.CDLL(find_installation().libraries[0])
+    return outcome.path
+
+
 def report(project, *flags, **env):
     done = cli("build", project, "--json", *flags, check=False, env=env)
     assert "Traceback" not in done.stderr
@@ -123,6 +131,44 @@ def test_it_matches_each_mindspore_and_follows_edits(make, way, installations, m
     monkeypatch.setenv("MINDSPORE_ROOT", str(installations["2.10.0"].parent))
     assert find_installation().abi[-2:] == (True, "flat")
     assert build(project).status == "built"
+
+
+@either_way
+def test_a_header_that_now_comes_first_counts(make, way):
+    project = make(way)
+    assert [build(project).status for _ in range(2)] == ["built", "cached"]
+    write(project, {"passes/answer.h": "#define ANSWER 43"})
+    assert ctypes.CDLL(load_mindspore_for(build(project))).CreatePlugin() == 43
+
+
+def test_an_archive_that_cmake_links_counts(make, tmp_path):
+    project = make("cmake")
+    write(project, {"shared/answer.h": "int k();\n#define ANSWER k()"})
+    with (project / "passes/CMakeLists.txt").open("a") as file:
+        file.write(f"target_link_libraries(fold -L{tmp_path}/first -L{tmp_path}/second k)")
+    for folder, value in (("second", 1), ("second", 2), ("first", 3)):
+        native(tmp_path / folder / "libk.a", f"int k() {{ return {value}; }}")
+        assert ctypes.CDLL(load_mindspore_for(build(project))).CreatePlugin() == value
+
+
+def test_never_forbids_building_a_plugin_and_takes_a_cached_one(make, monkeypatch):
+    project = make()
+    with monkeypatch.context() as patch:
+        patch.setenv("OPFORGE_BUILD", "never")
+        assert build(project).reason.endswith(f"build '{project}' --platform mindspore")
+    build(project)
+    monkeypatch.setenv("OPFORGE_BUILD", "never")
+    monkeypatch.setattr("subprocess.Popen", None)
+    assert build(project).status == "cached"
+
+
+@pytest.mark.parametrize(
+    ("way", "ending"),
+    [("sources", signal.SIGINT), ("cmake", signal.SIGTERM), ("cmake", signal.SIGINT)],
+)
+def test_a_terminated_build_stops_its_compilers(make, tmp_path, way, ending):
+    command = [sys.executable, "-m", "opforge", "build"]
+    stops_its_compilers(command, make(way), tmp_path, ending, deaf=way != "cmake")
 
 
 @either_way
@@ -148,6 +194,8 @@ def test_cmake3_serves_and_a_missing_tool_is_no_skip(make, tmp_path, monkeypatch
     (tools / "cmake3").symlink_to(cmake)
     assert build(project).status == "built"
     (tools / "c++").unlink()
+    assert build(project).status == "cached"
+    edit(project / "shared/answer.h", "41", "42")
     assert build(project).status == "failed"
 
 

@@ -1,22 +1,27 @@
 """Builds kernels, one at a time or a whole project's at once."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from opforge import platforms
-from opforge.build.cache import Slot
-from opforge.build.compile import compile_into
+from opforge.build.cache import Entry
 from opforge.build.jobs import free_memory_bytes, job_count
 from opforge.build.project import OperatorFolder, Project
-from opforge.build.recipe import Compiler, Recipe, make_recipe
+from opforge.build.recipe import Compiler, Recipe, Request, make_recipe, parse_archs
 from opforge.errors import Error, Unavailable
-from opforge.platforms import Platform
+from opforge.folders import cache_root
+from opforge.platforms import Platform, process
+
+if TYPE_CHECKING:
+    from opforge.deps import Dependency
 
 Status = Literal["built", "cached", "skipped", "failed"]
+Archs = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -52,33 +57,109 @@ class Builder:
         source: Path | None = None,
     ) -> Recipe:
         """Raises Unavailable if the toolchain or a library that the kernel needs is absent."""
-        source = source or folder.source(platform)
-        assert source is not None
-        contract = folder.contract  # A broken op.py is a failure even where there is no compiler.
-        options = folder.options(platform)
-        compiler = self.compiler(platform)
-        dependencies = []
-        if options.needs:
-            # Importing this is a tenth of a cached build's time, and most kernels need none.
-            from opforge import deps
-
-            recipes = folder.project.settings.sections.get("deps", {})
-            dependencies = [deps.locate(name, recipes) for name in options.needs]
-        return make_recipe(contract, source, compiler, options, archs, dependencies)
+        request = Request(folder, platform, source)
+        return self._recipe(request, parse_archs(platform, archs or request.options.archs))
 
     def make(self, recipe: Recipe) -> Outcome:
         """The recipe's library, from the cache or the compiler. Raises BuildError."""
-        name, platform = recipe.name, recipe.platform.name
-        slot = Slot(name, platform, recipe.key, recipe.library_links)
-        status: Status = "cached"
-        started = time.monotonic()
-        if (library := slot.library()) is None:
+        started, built = time.monotonic(), False
+        may_compile = process.may_compile()
+        if (library := recipe.slot.library()) is None:
+            if not may_compile:
+                entry = recipe.slot.entry()
+                raise _forbidden(recipe.request, recipe.archs, entry.fault() if entry else None)
+            from opforge.build.compile import compile_into  # A hit does not pay for the import.
+
             self._on_start(recipe)
-            with slot.locked():
-                if (library := slot.library()) is None:
-                    library, status = compile_into(slot, recipe), "built"
+            library, built = recipe.slot.fill(lambda: compile_into(recipe.slot, recipe))
+        status: Status = "built" if built else "cached"
         elapsed_s = time.monotonic() - started
-        return Outcome(name, platform, status, None, library, recipe.archs, elapsed_s)
+        return Outcome(
+            recipe.name, recipe.platform.name, status, None, library, recipe.archs, elapsed_s
+        )
+
+    def for_device(self, request: Request, arch: str | None) -> Outcome:
+        """A library that runs on this architecture: any in the cache that does, else a new one.
+
+        Raises Unavailable if it cannot be built here, unless building is forbidden anyway.
+        """
+        platform = request.platform
+        declared = parse_archs(platform, request.options.archs)
+        if declared and arch and not platform.runs_on(declared, arch):
+            raise Unavailable(
+                f"is set to build for {', '.join(declared)}, and the device is {arch}"
+            )
+
+        def serves(built: Archs) -> bool:
+            allowed = not declared or set(built) <= set(declared)
+            return allowed and (not arch or (bool(built) and platform.runs_on(built, arch)))
+
+        archs = declared or parse_archs(platform, [arch] if arch else [])
+        try:
+            self.compiler(platform)
+        except Unavailable as absence:
+            try:
+                return self._without_compiler(request, archs, serves, absence)
+            except Unavailable as reason:
+                if process.may_compile():
+                    raise
+                raise _forbidden(request, archs, str(reason)) from None
+        # With the device unknown, only the default architectures are known to suit it.
+        return self._obtain(request, archs, serves if arch else lambda built: False)
+
+    def why_unavailable(self, request: Request) -> str | None:
+        """What this machine lacks in order to have the library, found without building."""
+        try:
+            try:
+                self.compiler(request.platform)
+            except Unavailable as absence:
+                self._without_compiler(request, (), lambda built: True, absence)
+            else:
+                self._recipe(request, parse_archs(request.platform, request.options.archs))
+        except Unavailable as reason:
+            return str(reason)
+        return None
+
+    def _for_project(self, request: Request, archs: Sequence[str], exact: bool) -> Outcome:
+        """Architectures that nobody named may also be served by a library that has more."""
+        platform = request.platform
+        named = parse_archs(platform, archs or request.options.archs)
+        try:
+            compiler = self.compiler(platform)
+        except Unavailable as absence:
+            if exact:
+                raise
+            return self._without_compiler(
+                request, named, lambda built: not named or built == named, absence
+            )
+        if exact or named:
+            return self.make(self._recipe(request, named))
+        return self._obtain(request, (), set(compiler.default_archs).issubset)
+
+    def _recipe(self, request: Request, archs: Archs) -> Recipe:
+        compiler = self.compiler(request.platform)
+        dependencies = _dependencies(request)
+        return make_recipe(request, compiler, archs or compiler.default_archs, dependencies)
+
+    def _obtain(self, request: Request, archs: Archs, serves: Callable[[Archs], bool]) -> Outcome:
+        recipe = self._recipe(request, archs)
+        others = _candidates(request, recipe.archs, serves) if recipe.archs else []
+        for built in dict.fromkeys(entry.variant.archs for entry in others):
+            if library := self._recipe(request, built).slot.library():
+                return _cached(request, library, built)
+        return self.make(recipe)
+
+    def _without_compiler(
+        self, request: Request, archs: Archs, serves: Callable[[Archs], bool], absence: Unavailable
+    ) -> Outcome:
+        faults = []
+        for entry in _candidates(request, archs, serves):
+            if (fault := entry.fault(has_compiler=False)) is None:
+                return _cached(request, entry.library, entry.variant.archs)
+            faults.append(fault)
+        if faults:
+            raise Unavailable(f"{absence} (the cached library is of no use: {faults[0]})")
+        raise absence
 
     def build_project(
         self,
@@ -87,17 +168,20 @@ class Builder:
         archs: Sequence[str] = (),
         operators: Sequence[str] = (),
         on_finish: Callable[[Outcome], None] = lambda outcome: None,
+        exact: bool = False,
     ) -> list[Outcome]:
         """Build for the named platforms, or for all that have a toolchain.
 
         An absent toolchain is a skip, unless its platform was named or the project requires it.
         So is an absent library, which needs the operator to be named too.
+        `exact` refuses a cached library that this machine's toolchain would not have made.
         """
         if not project.compiles:
             raise Error(
                 f"{project.package} is installed from a wheel, which holds its kernels ready built",
                 fix="run this in the project's source folder",
             )
+        process.may_compile()  # A wrong value is one error, not a failure of each kernel.
         named = [platforms.get(name) for name in platform_names]
         chosen = list(dict.fromkeys(named or platforms.known().values()))
         archs_of = {p.name: [arch for arch in archs if p.parse_arch(arch)] for p in chosen}
@@ -111,7 +195,8 @@ class Builder:
 
         def build(folder: OperatorFolder, platform: Platform) -> Outcome:
             try:
-                outcome = self.make(self.recipe(folder, platform, archs_of[platform.name]))
+                request = Request(folder, platform, None)
+                outcome = self._for_project(request, archs_of[platform.name], exact)
             except Error as error:
                 skipped = isinstance(error, Unavailable) and not demanded(platform)
                 status: Status = "skipped" if skipped else "failed"
@@ -122,8 +207,38 @@ class Builder:
         targets = [(f, p) for f in project.select(operators) for p in chosen if f.source(p)]
         bytes_per_job = max((platform.job_memory_bytes for _, platform in targets), default=1)
         jobs = job_count(bytes_per_job, free_memory_bytes())
+        return process.in_parallel(lambda target: build(*target), targets, jobs)
 
-        from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(jobs) as pool:
-            return list(pool.map(lambda target: build(*target), targets))
+def _dependencies(request: Request) -> list["Dependency"]:
+    if not request.options.needs:
+        return []
+    # Importing this is a tenth of a cached build's time, and most kernels need none.
+    from opforge import deps
+
+    return [deps.locate(name, request.recipes) for name in request.options.needs]
+
+
+def _candidates(request: Request, archs: Archs, serves: Callable[[Archs], bool]) -> list[Entry]:
+    """The best first. Code for an older architecture may be slower, or need compiling to load."""
+
+    def newest_usable(entry: Entry) -> list[int]:
+        runs_on = request.platform.runs_on
+        usable = (one for one in entry.variant.archs if all(runs_on([one], each) for each in archs))
+        return max(([*map(int, re.findall(r"\d+", one))] for one in usable), default=[])
+
+    entries = [e for e in request.shelf.entries(request.variables) if serves(e.variant.archs)]
+    return sorted(entries, key=newest_usable, reverse=True)
+
+
+def _cached(request: Request, library: Path, archs: Archs) -> Outcome:
+    return Outcome(request.folder.name, request.platform.name, "cached", None, library, archs)
+
+
+def _forbidden(request: Request, archs: Archs, fault: str | None) -> Error:
+    shown = f" ({', '.join(archs)})" if archs else ""
+    return process.forbidden(
+        f"{request.folder.name} for {request.platform.name}{shown}",
+        request.command(archs),
+        found=fault or f"the cache at {cache_root()} has no build of it with these settings",
+    )

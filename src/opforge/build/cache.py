@@ -1,4 +1,7 @@
-"""The build cache: a folder for each recipe, holding a library and the record that vouches for it.
+"""The build cache.
+
+A shelf holds every build of one kernel or plugin, and can be found with no compiler. In it is a
+slot for each toolchain and set of architectures, with a library and the record that vouches for it.
 
 Readers take no lock. A library is named by its digest and renamed into place before the record
 that points to it, so a killed or racing builder never leaves a half-made entry in use.
@@ -6,20 +9,25 @@ that points to it, so a killed or racing builder never leaves a half-made entry 
 
 import contextlib
 import errno
+import hashlib
 import itertools
 import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from opforge.build import inputs
+from opforge.build.inputs import Inputs
 from opforge.errors import BuildError
 from opforge.folders import cache_root
 
+_FORMAT = 1
 _KEEP_REPLACED_S = 3600
 """Another process may be about to load a library that has just been replaced."""
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
 def unusable_cache(reason: str, full: bool) -> BuildError:
@@ -30,31 +38,96 @@ def unusable_cache(reason: str, full: bool) -> BuildError:
     )
 
 
+def key_of(*described: object) -> str:
+    return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:20]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What tells the builds on a shelf apart, for a reader that has no compiler."""
+
+    archs: tuple[str, ...]
+    variables: Mapping[str, str]
+    """The settings in the environment that the tools obeyed."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    library: Path
+    digest: str
+    variant: Variant
+    inputs: Inputs
+    links: Sequence[str]
+    """Beside the library, whose run path names them."""
+
+    def fault(self, has_compiler: bool = True) -> str | None:
+        """Why the library cannot be used. None if it is whole and fresh."""
+        with contextlib.suppress(*_DAMAGE):
+            if path := self.inputs.change(has_compiler):
+                return f"{path} has changed since it was built"
+            linked = all(self.library.with_name(link).is_symlink() for link in self.links)
+            if linked and inputs.digest(self.library) == self.digest:
+                return None
+        return f"{self.library} is damaged"
+
+
 class Slot:
-    def __init__(
-        self, name: str, platform: str, key: str, library_links: Mapping[str, Path]
-    ) -> None:
+    def __init__(self, name: str, path: Path) -> None:
         self._name = name
-        self._library_links = library_links
-        self.path = cache_root() / "kernels" / f"{name}-{platform}-{key}"
-        self.log = self.path / "build.log"
-        self._record = self.path / "record.json"
+        self.path = path
+        self.log = path / "build.log"
+        self._record = path / "record.json"
+
+    def entry(self) -> Entry | None:
+        try:
+            record = json.loads(self._record.read_bytes())
+            if record["format"] != _FORMAT:
+                return None
+            return Entry(
+                library=self._library_path(record["digest"]),
+                digest=record["digest"],
+                variant=Variant(tuple(record["archs"]), record["variables"]),
+                inputs=Inputs.parse(record["inputs"]),
+                links=record["links"],
+            )
+        except _DAMAGE:
+            return None  # A missing or damaged record means a rebuild.
 
     def library(self) -> Path | None:
         """The library, if it is whole and nothing that went into it has changed."""
-        try:
-            record = json.loads(self._record.read_bytes())
-            library = self._library_path(record["digest"])
-            fresh = all(inputs.unchanged(*entry) for entry in record["inputs"].items())
-            linked = all((self.path / link).is_symlink() for link in self._library_links)
-            if fresh and linked and inputs.digest(library) == record["digest"]:
-                return library
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            pass  # A missing or damaged record means a rebuild.
-        return None
+        entry = self.entry()
+        return entry.library if entry and not entry.fault() else None
+
+    def fill(self, build: Callable[[], Path]) -> tuple[Path, bool]:
+        """The library, and whether it took `build`: another process may have got here first."""
+        with self._locked():
+            library = self.library()
+            return (library, False) if library else (build(), True)
+
+    def publish(
+        self, built: Path, variant: Variant, read: Inputs | None, links: Mapping[str, Path]
+    ) -> Path:
+        """Keep a library. Without its inputs it serves this once, and is not vouched for."""
+        digest = inputs.digest(built)
+        library = self._library_path(digest)
+        for name, folder in links.items():
+            if not (self.path / name).is_symlink():
+                (self.path / name).symlink_to(folder)
+        self._replace(library, built.read_bytes())
+        if read is not None:
+            record = {
+                "format": _FORMAT,
+                "digest": digest,
+                "archs": variant.archs,
+                "variables": variant.variables,
+                "links": list(links),
+                "inputs": read.document(),
+            }
+            self._replace(self._record, json.dumps(record).encode())
+        return library
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         """Be the only writer. The kernel drops the lock when its holder dies."""
         from filelock import FileLock  # Costs more to import than checking a cached build does.
 
@@ -66,18 +139,6 @@ class Slot:
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             raise unusable_cache(str(error), full) from None
-
-    def publish(self, built: Path, stamps: Mapping[str, inputs.Stamp] | None) -> Path:
-        """Keep a library. Without stamps it serves this once, and is not vouched for."""
-        digest = inputs.digest(built)
-        library = self._library_path(digest)
-        for name, folder in self._library_links.items():
-            if not (self.path / name).is_symlink():
-                (self.path / name).symlink_to(folder)
-        self._replace(library, built.read_bytes())
-        if stamps is not None:
-            self._replace(self._record, json.dumps({"digest": digest, "inputs": stamps}).encode())
-        return library
 
     def _library_path(self, digest: str) -> Path:
         # New code needs a new name: the loader reuses whatever it already has under an old one.
@@ -101,3 +162,21 @@ class Slot:
         for (_, library), (replaced_at, _) in itertools.pairwise(libraries):
             if replaced_at < time.time() - _KEEP_REPLACED_S:
                 library.unlink()
+
+
+class Shelf:
+    def __init__(self, name: str, platform: str, key: str) -> None:
+        self._name = name[:100]  # Leaves room in a file's name.
+        self.path = cache_root() / "kernels" / f"{self._name}-{platform}-{key}"
+
+    def slot(self, key: str) -> Slot:
+        return Slot(self._name, self.path / key)
+
+    def entries(self, variables: Mapping[str, str]) -> list[Entry]:
+        """Fresh or not. Those built with these variables come first, then the newest."""
+        try:
+            slots = [(each.stat().st_mtime_ns, each.name) for each in self.path.iterdir()]
+        except OSError:
+            return []
+        entries = filter(None, (self.slot(key).entry() for _, key in sorted(slots, reverse=True)))
+        return sorted(entries, key=lambda entry: entry.variant.variables != variables)

@@ -1,16 +1,27 @@
-"""The files that a build read, and whether they are still the same."""
+"""The files that a build depended on, and whether they are still the same. Starts no process."""
 
+import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+import shutil
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-Stamp = tuple[list[int], str] | None
-"""A file's metadata and digest, or None for a file whose absence mattered."""
+SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*", re.DOTALL)
+_LARGE_SHARED_BYTES = 32 << 20
+"""Such as a vendor's. None of a shared library's code is copied into what links it."""
+_LARGE_TOOL_BYTES = 1 << 20
 
-_HASH_LIMIT_BYTES = 32 << 20
-"""Larger inputs, such as vendor libraries, are known by their metadata alone."""
+
+class Stamp(NamedTuple):
+    metadata: tuple[int, ...]
+    """Size, modification time, change time and inode. While they stay, so do the contents."""
+    contents: str
+    """A digest. For a large file that needs none, what a copy into a container's image keeps."""
 
 
 def digest(path: str | Path) -> str:
@@ -18,50 +29,120 @@ def digest(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def stamp(path: str) -> Stamp:
-    metadata = _metadata(path)
-    if metadata is None:
+def stamp(path: str, of_toolchain: bool = False) -> Stamp | None:
+    """None if there is no such file."""
+    if (metadata := _metadata(path)) is None:
         return None
-    return metadata, digest(path) if metadata[0] <= _HASH_LIMIT_BYTES else str(metadata)
+    size = metadata[0]
+    shared = size > _LARGE_SHARED_BYTES and SHARED_LIBRARY.fullmatch(path)
+    if shared or (of_toolchain and size > _LARGE_TOOL_BYTES) or not os.access(path, os.R_OK):
+        return Stamp(metadata, _outline(metadata))
+    return Stamp(metadata, _digest_once(path, metadata))
 
 
 def unchanged(path: str, before: Stamp) -> bool:
     metadata = _metadata(path)
-    if metadata is None or before is None:
-        return metadata is None and before is None
-    if metadata == before[0]:
+    if metadata == before.metadata:
         return True
-    now = stamp(path)
-    return now is not None and now[1] == before[1]
+    if metadata is None or metadata[0] != before.metadata[0]:
+        return False
+    return before.contents == _outline(metadata) or before.contents == _digest_once(path, metadata)
 
 
-def changed_between(stamps: Iterable[Stamp], start_ns: int, end_ns: int) -> bool:
-    return any(start_ns <= each[0][2] <= end_ns for each in stamps if each is not None)
-
-
-def _metadata(path: str) -> list[int] | None:
+def _metadata(path: str) -> tuple[int, ...] | None:
     try:
-        stat = os.stat(path)
-    except OSError:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    if not stat.S_ISREG(found.st_mode):
         return None
     # The change time moves even when a tool puts the modification time back.
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
 
 
-def read_depfile(text: str) -> list[str]:
-    """The prerequisites of the first rule in a compiler's make-style dependency file."""
-    rule = text.replace("\\\n", " ").partition("\n")[0].partition(":")[2]
-    words = re.findall(r"(?:\\ |[^ \t])+", rule)
-    return [re.sub(r"\\([ #:])", r"\1", word).replace("$$", "$") for word in words]
+def _outline(metadata: tuple[int, ...]) -> str:
+    return f"{metadata[0]} bytes at {metadata[1] // 10**9}"
 
 
-def real_inputs(prerequisites: Iterable[str], links: Mapping[str, Path]) -> set[str]:
-    """Real paths for what the compiler read, and for the files that could later shadow them."""
-    paths = set()
-    for prerequisite in prerequisites:
-        link, _, rest = prerequisite.removeprefix("./").partition("/")
-        if link == "":
-            paths.add(prerequisite)
-        elif link in links:
-            paths.update(f"{folder}/{rest}" for folder in links.values())
-    return paths
+@functools.lru_cache(4096)
+def _digest_once(path: str, metadata: tuple[int, ...]) -> str:
+    """Every file of an image has new metadata, and all kernels read the same system headers."""
+    return digest(path)
+
+
+def find_program(name: str) -> str | None:
+    """The file that a path or a name on PATH runs, looking past ccache's links."""
+    for folder in [""] if "/" in name else os.get_exec_path():
+        path = shutil.which(os.path.join(folder, name))
+        if path and ("/" in name or os.path.basename(os.path.realpath(path)) != "ccache"):
+            return path
+    return None
+
+
+def is_toolchains(path: str, folders: Mapping[str, bool]) -> bool:
+    """The innermost folder decides: a project may lie in /usr/lib, and a toolkit in a project."""
+    around = [folder for folder in folders if path.startswith(folder)]
+    return bool(around) and folders[max(around, key=len)]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: Mapping[str, Stamp]
+    absent: Mapping[str, Sequence[str]]
+    """For each folder, the names that the tools would take from it if it had them."""
+    programs: Mapping[str, Stamp]
+    """By path, or by name where PATH was searched."""
+    folders: Mapping[str, bool]
+    """Whether each is the toolchain's, or else the project's. They end in a slash."""
+
+    def change(self, has_compiler: bool) -> str | None:
+        """A file that makes the library stale, if there is one.
+
+        Without the whole toolchain, as in a slim image, what went with it cannot count: its own
+        files, and whatever is gone from outside the project. Nor can shared libraries, which the
+        loader takes from the disk anyway.
+        """
+        for name, before in self.programs.items() if has_compiler else ():
+            if (path := find_program(name)) is None:
+                has_compiler = False
+            elif not unchanged(path, before):
+                return path
+        for path, before in self.files.items():
+            if (has_compiler or self._counts_alone(path)) and not unchanged(path, before):
+                return path
+        return next((p for p in self._appeared() if has_compiler or self._counts_alone(p)), None)
+
+    def _counts_alone(self, path: str) -> bool:
+        if is_toolchains(path, self.folders) or SHARED_LIBRARY.fullmatch(path):
+            return False
+        return path.startswith(tuple(self.folders)) or os.path.exists(path)
+
+    def _appeared(self) -> Iterator[str]:
+        for folder, names in self.absent.items():
+            try:
+                found = set(names).intersection(os.listdir(folder))
+            except OSError:
+                continue
+            yield from filter(os.path.exists, (os.path.join(folder, name) for name in found))
+
+    def changed_between(self, start_ns: int, end_ns: int) -> set[str]:
+        return {path for path, each in self.files.items() if start_ns <= each.metadata[2] <= end_ns}
+
+    def document(self) -> dict[str, Any]:
+        def stamps(table: Mapping[str, Stamp]) -> dict[str, Any]:
+            return {path: [each.contents, *each.metadata] for path, each in table.items()}
+
+        return {
+            "files": stamps(self.files),
+            "absent": self.absent,
+            "programs": stamps(self.programs),
+            "folders": self.folders,
+        }
+
+    @classmethod
+    def parse(cls, document: Any) -> "Inputs":
+        def stamps(table: Any) -> dict[str, Stamp]:
+            return {path: Stamp(tuple(rest), first) for path, (first, *rest) in table.items()}
+
+        files, programs = stamps(document["files"]), stamps(document["programs"])
+        return cls(files, document["absent"], programs, document["folders"])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -58,7 +58,31 @@ class Manifest:
         return next((e for e in entries if (e.operator, e.platform) == (operator, platform)), None)
 
     def text(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2, default=str) + "\n"
+        document = {
+            "format": FORMAT,
+            "opforge": self.opforge,
+            "libraries": [
+                {
+                    "operator": each.operator,
+                    "platform": each.platform,
+                    "archs": each.archs,
+                    "abi_version": each.abi_version,
+                    "path": each.path,
+                    "digest": each.digest,
+                    "toolkit": each.toolkit,
+                    "links": each.links,
+                    "needs": each.needs,
+                    "bundled": each.bundled,
+                }
+                for each in self.libraries
+            ],
+            "skipped": [
+                {"operator": each.operator, "platform": each.platform, "reason": each.reason}
+                for each in self.skipped
+            ],
+            "settings": self.settings,
+        }
+        return json.dumps(document, indent=2, default=str) + "\n"
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,36 @@
-"""Decides how one kernel is compiled and linked, without running anything but version probes.
+"""Decides how one kernel is compiled and linked, without running anything."""
 
-Commands run in a scratch folder and reach users' folders through links with plain names. Vendor
-drivers hand paths to a shell, so this is what keeps `$`, `:` and spaces harmless. It also keeps
-absolute paths out of the library, and lets ccache share work between checkouts.
-"""
-
-import hashlib
-import json
 import os
+import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opforge.build.cache import Shelf, Slot, key_of
 from opforge.build.header import generate_header
-from opforge.build.settings import BuildOptions
-from opforge.contract import Contract
+from opforge.build.project import OperatorFolder
 from opforge.errors import Error
 from opforge.platforms import Platform, Toolchain
-from opforge.platforms.tools import ask
 
 if TYPE_CHECKING:
     from opforge.deps import Dependency
 
 INCLUDE = Path(__file__).resolve().parents[1] / "include"
 DEPFILE, OBJECT, LIBRARY = "kernel.d", "kernel.o", "kernel.so"
+TRACE = "-Wl,--trace,--trace"
+"""Has the linker list what it reads. Twice adds the members of thin archives."""
 
 _COMPILER_VARIABLES = (
     *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH"),
-    *("GCC_EXEC_PREFIX", "LD_RUN_PATH"),
+    *("GCC_EXEC_PREFIX", "LD_RUN_PATH", "CCC_OVERRIDE_OPTIONS"),
 )
+
+
+def compiler_variables(*more: str) -> dict[str, str]:
+    """The settings in the environment that change what the tools make."""
+    return {name: os.environ[name] for name in (*_COMPILER_VARIABLES, *more) if name in os.environ}
 
 
 @dataclass(frozen=True)
@@ -41,26 +41,43 @@ class Compiler:
     toolchain: Toolchain
 
     @cached_property
-    def identity(self) -> list[object]:
-        """The version sees through wrapper scripts; the file's stamp catches patched builds."""
-        identity: list[object] = []
-        for command in dict.fromkeys([self.toolchain.compiler, self.toolchain.host_compiler]):
-            stat = os.stat(command[0])
-            identity += [stat.st_size, stat.st_mtime_ns, ask([*command, "--version"])]
-        names = (*_COMPILER_VARIABLES, *self.platform.compiler_variables)
-        return [*identity, {name: os.environ.get(name) for name in names}]
-
-    @cached_property
     def default_archs(self) -> tuple[str, ...]:
         return self.platform.default_archs(self.toolchain)
 
 
+class Request:
+    """What a project says about one kernel. None of it depends on the machine's toolchain."""
+
+    def __init__(self, folder: OperatorFolder, platform: Platform, source: Path | None) -> None:
+        self.folder, self.platform = folder, platform
+        self._is_plugins = source is not None
+        source = source or folder.source(platform)
+        assert source is not None
+        self.source = source
+        self.header = generate_header(folder.contract)
+        self.options = folder.options(platform)
+        self.recipes = folder.project.settings.sections.get("deps", {})
+        self.variables = compiler_variables(*platform.compiler_variables)
+        self.own_folders = (folder.project.home or folder.project.root, source.parent)
+        options = astuple(replace(self.options, archs=()))
+        recipes = self.recipes if self.options.needs else None
+        key = key_of(source, self.header, options, recipes, INCLUDE)
+        self.shelf = Shelf(folder.name, platform.name, key)
+
+    def command(self, archs: Sequence[str]) -> str:
+        """What a user runs to build it."""
+        if self._is_plugins:
+            return f"any program that registers {self.source} and calls {self.folder.name}"
+        place = self.folder.project.home or self.folder.project.root
+        words = ["opforge", "build", str(place), "--platform", self.platform.name]
+        return shlex.join([*words, *(word for arch in archs for word in ("--arch", arch))])
+
+
 @dataclass(frozen=True)
 class Recipe:
-    name: str
-    platform: Platform
+    request: Request
+    compiler: Compiler
     archs: tuple[str, ...]
-    source: Path
     files: Mapping[str, str]
     """Generated into the scratch folder."""
     include_links: Mapping[str, Path]
@@ -68,69 +85,68 @@ class Recipe:
     """Also kept beside the finished library, whose run path names them."""
     compile: tuple[str, ...]
     link: tuple[str, ...]
-    linked_files: tuple[Path, ...]
-    key: str
-    """Covers everything but the contents of the files that the build reads."""
+
+    @property
+    def name(self) -> str:
+        return self.request.folder.name
+
+    @property
+    def platform(self) -> Platform:
+        return self.request.platform
+
+    @property
+    def source(self) -> Path:
+        return self.request.source
+
+    @cached_property
+    def slot(self) -> Slot:
+        """Its key covers everything but the contents of the files and programs that are used."""
+        links = (self.include_links, self.library_links)
+        key = key_of(self.archs, links, self.compile, self.link, self.request.variables)
+        return self.request.shelf.slot(key)
 
 
 def make_recipe(
-    contract: Contract,
-    source: Path,
+    request: Request,
     compiler: Compiler,
-    options: BuildOptions,
-    archs: Sequence[str] = (),
-    dependencies: Sequence["Dependency"] = (),
+    archs: tuple[str, ...],
+    dependencies: Sequence["Dependency"],
 ) -> Recipe:
     platform, toolchain = compiler.platform, compiler.toolchain
-    chosen = parse_archs(platform, archs or options.archs) or compiler.default_archs
+    name, source, options = request.folder.name, request.source, request.options
     include = [*options.include, *(path for found in dependencies for path in found.include)]
     library_dirs = [*options.library_dirs, *(found.library.parent for found in dependencies)]
     libraries = [*options.libraries, *(f":{found.library.name}" for found in dependencies)]
     for folder in (*include, *library_dirs):
-        if not folder.is_dir():
-            raise Error(f"the build settings of {contract.name} name {folder}, which is no folder")
+        if not os.path.isdir(folder):
+            raise Error(f"the build settings of {name} name {folder}, which is no folder")
 
     searched = {"_opforge": INCLUDE} | {f"_include{i}": path for i, path in enumerate(include)}
-    include_links = {"_source": source.parent, **searched}
     library_links = {f"_lib{i}": path for i, path in enumerate(library_dirs)}
     # A stub includes the source, because drivers resolve the path of the file they are given.
-    stub = f"{contract.name}_kernel{source.suffix}"
-    files = {"op.h": generate_header(contract), stub: f'#include "_source/{source.name}"\n'}
-    compile_command = (
-        *platform.compile_command(toolchain, chosen),
-        *("-I.", *(f"-I{link}" for link in searched)),
-        *options.flags,
-        *platform.depfile_flags(DEPFILE),
-        *("-c", stub, "-o", OBJECT),
-    )
-    link_command = (
-        *platform.link_command(toolchain, chosen),
-        *(OBJECT, "-o", LIBRARY),
-        *(flag for link in library_links for flag in (f"-L{link}", f"-Wl,-rpath,$ORIGIN/{link}")),
-        *(f"-l{name}" for name in libraries),
-        *options.link_flags,
-        *platform.runtime_libraries(toolchain),
-    )
-    linked_files = tuple(
-        folder / file
-        for folder in library_dirs
-        for name in libraries
-        for file in ([name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"])
-    )
-    described = [files, include_links, library_links, compile_command, link_command]
-    key = hashlib.sha256(json.dumps([*described, compiler.identity], default=str).encode())
+    stub = f"{name[:100]}_kernel{source.suffix}"
     return Recipe(
-        name=contract.name,
-        platform=platform,
-        archs=chosen,
-        source=source,
-        files=files,
-        include_links=include_links,
+        request=request,
+        compiler=compiler,
+        archs=archs,
+        files={"op.h": request.header, stub: f'#include "_source/{source.name}"\n'},
+        include_links={"_source": source.parent, **searched},
         library_links=library_links,
-        compile=compile_command,
-        link=link_command,
-        linked_files=linked_files,
-        key=key.hexdigest()[:20],
+        compile=(
+            *platform.compile_command(toolchain, archs),
+            *("-I.", *(f"-I{link}" for link in searched)),
+            *options.flags,
+            *platform.depfile_flags(DEPFILE),
+            *("-c", stub, "-o", OBJECT),
+        ),
+        link=(
+            *platform.link_command(toolchain, archs),
+            *(TRACE, OBJECT, "-o", LIBRARY),
+            *(f for link in library_links for f in (f"-L{link}", f"-Wl,-rpath,$ORIGIN/{link}")),
+            *(f"-l{library}" for library in libraries),
+            *options.link_flags,
+            *platform.runtime_libraries(toolchain),
+        ),
     )
 
 

@@ -26,6 +26,7 @@ from opforge.deps.process import Steps, without_credentials
 from opforge.deps.recipe import Recipe, expand
 from opforge.deps.records import Record, choose, digest, read_record, state_folder
 from opforge.errors import Error
+from opforge.platforms.process import forbidden, may_compile
 
 Say = Callable[[str], None]
 
@@ -91,6 +92,8 @@ def _reuse_or_build(recipe: Recipe, prefix: Path | None, say: Say) -> Installed:
         if not current or record.commit in current:
             return Installed("cached", library, record.commit)
 
+    if not may_compile():
+        raise forbidden(recipe.name, f"opforge deps install {recipe.name}")
     check_writable(prefix)
     with _scratch(state) as scratch:
         say(f"fetching {recipe.branch} of {options['source']}")

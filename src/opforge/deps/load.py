@@ -14,12 +14,7 @@ from typing import Any
 from opforge.deps.locate import Dependency, absence, chosen_copy, locate, system_copies
 from opforge.deps.recipe import find_recipe
 from opforge.errors import Unavailable
-
-_RTLD_DI_LINKMAP = 2
-
-
-class _LinkMap(ctypes.Structure):
-    _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
+from opforge.platforms.dynamic import loaded_file, opened_file
 
 
 def preload(name: str, project_recipes: Mapping[str, Any], needed: Collection[str] = ()) -> Path:
@@ -37,14 +32,14 @@ def preload(name: str, project_recipes: Mapping[str, Any], needed: Collection[st
     if found := chosen_copy(recipe, wanted) or next(system_copies(wanted), None):
         return _load(found)
     for soname in wanted.library:
-        if path := _open(soname, os.RTLD_NOW):
+        if path := opened_file(soname, os.RTLD_NOW):
             return path
     raise absence(wanted)
 
 
 def _load(dependency: Dependency) -> Path:
     library = dependency.library
-    present = _open(_soname(library), os.RTLD_LAZY | os.RTLD_NOLOAD)
+    present = loaded_file(_soname(library))
     if present is None:
         try:
             ctypes.CDLL(str(library), os.RTLD_NOW)
@@ -74,14 +69,3 @@ def _soname(library: Path) -> str:
     except (OSError, ELFError) as error:
         raise Unavailable(f"cannot load {library}: {error}") from None
     return library.name
-
-
-def _open(soname: str, mode: int) -> Path | None:
-    """The file that the loader gives for a soname."""
-    try:
-        handle = ctypes.c_void_p(ctypes.CDLL(soname, mode)._handle)
-    except OSError:
-        return None
-    link_map = ctypes.POINTER(_LinkMap)()
-    ctypes.CDLL(None).dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map))
-    return Path(os.fsdecode(link_map.contents.name))

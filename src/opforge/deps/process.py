@@ -12,6 +12,7 @@ from pathlib import Path
 
 from opforge.diagnose.summary import summarize_failure
 from opforge.errors import BuildError
+from opforge.platforms.process import started
 
 _PROGRESS_S = 5
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
@@ -72,42 +73,24 @@ class Steps:
 
     @contextlib.contextmanager
     def _started(self, command: Sequence[str], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-        # The guard leads the step's process group, and kills it all when our end of the pipe
-        # closes. The kernel closes that even if we are killed outright.
-        guard = ["/bin/sh", "-c", "read line; kill -KILL 0"]
-        with (
-            self._log.open("ab", buffering=0) as log,
-            subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader,
-        ):
+        with self._log.open("ab", buffering=0) as log:
             log.write(os.fsencode(f"$ {without_credentials(shlex.join(command))}\n"))
             self._step_start = log.tell()
-            process = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=self._env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=leader.pid,
-            )
-            try:
+            with started(command, cwd=folder, env=self._env, stdout=log, stderr=log) as process:
                 yield process
-            finally:
-                os.killpg(leader.pid, signal.SIGKILL)
-                process.wait()
 
     def _follow(self, process: subprocess.Popen[bytes]) -> int:
-        started = time.monotonic()
+        since = time.monotonic()
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return process.wait(_PROGRESS_S)
             recent = self._output(since=self._log.stat().st_size - 1000)
             latest = next(reversed(recent.strip().splitlines()), "")
-            minutes, seconds = divmod(int(time.monotonic() - started), 60)
+            minutes, seconds = divmod(int(time.monotonic() - since), 60)
             self._say(f"  {minutes}:{seconds:02} {latest[:100]}")
 
     def _output(self, since: int = 0) -> str:
         """What the latest step has written."""
         with self._log.open("rb") as log:
             log.seek(max(since, self._step_start))
-            return without_credentials(log.read().decode(errors="replace"))
+            return without_credentials(os.fsdecode(log.read()))

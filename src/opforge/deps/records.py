@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ class Record:
     """The digest of each file that the build put under the prefix."""
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2)
+        document = {"commit": self.commit, "options": self.options, "files": self.files}
+        return json.dumps(document, indent=2)
 
 
 def record_path(name: str) -> Path:
@@ -30,9 +31,10 @@ def record_path(name: str) -> Path:
 
 def read_record(prefix: Path, name: str) -> Record | None:
     try:
-        record = Record(**json.loads((prefix / record_path(name)).read_bytes()))
+        document = json.loads((prefix / record_path(name)).read_bytes())
+        record = Record(document["commit"], document["options"], document["files"])
         inside = not any(file.startswith("/") or ".." in Path(file).parts for file in record.files)
-    except (OSError, ValueError, TypeError, AttributeError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     return record if inside and isinstance(record.files, dict) else None
 

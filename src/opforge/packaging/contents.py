@@ -51,7 +51,7 @@ def _build(project: Project, targets: Targets) -> list[Outcome]:
         folder.contract  # noqa: B018 (a broken op.py stops the build even if it has no kernel)
     required = [*targets.platforms, *project.settings.require]
     names = required if targets.platforms else []
-    outcomes = Builder().build_project(project, names, targets.archs, on_finish=_report)
+    outcomes = Builder().build_project(project, names, targets.archs, (), _report, exact=True)
     for name, reason in dict.fromkeys(
         (each.platform, each.reason) for each in outcomes if each.status == "skipped"
     ):
@@ -91,7 +91,7 @@ def _pack(project: Project, outcome: Outcome, staging: Path) -> Library:
     assert outcome.path is not None
     platform = platforms.get(outcome.platform)
     options = project.operators[outcome.name].options(platform)
-    own_folders = [folder for folder in options.library_dirs if _belongs_to(project, folder)]
+    own_folders = [folder for folder in options.library_dirs if project.owns(folder)]
     own, foreign = _linked(outcome.path, own_folders)
 
     folder = f"{FOLDER}/{platform.name}"
@@ -140,12 +140,6 @@ def _linked(library: Path, own_folders: Sequence[Path]) -> tuple[list[Path], lis
 def _toolkit(platform: Platform) -> str:
     home = platform.home()
     return (platform.version(home) if home else None) or ""
-
-
-def _belongs_to(project: Project, folder: Path) -> bool:
-    """What a virtual environment holds is another's, even when it lies inside the project."""
-    home = project.home or project.root
-    return folder.is_relative_to(home) and "site-packages" not in folder.relative_to(home).parts
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -13,11 +13,8 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 
 from opforge.errors import Error
+from opforge.platforms.dynamic import SYSTEM_LIBRARY
 
-_SYSTEM = re.compile(
-    r"lib(c\.so\.6|m\.so\.6|mvec\.so\.1|dl\.so\.2|rt\.so\.1|pthread\.so\.0|util\.so\.1"
-    r"|stdc\+\+\.so\.6|gcc_s\.so\.1)|ld-linux[\w-]*\.so\.\d"
-)
 _OLDEST_GLIBC = 17
 # For each manylinux_2_N, the newest symbol versions of GCC's runtime that all its systems have.
 # From auditwheel's policy, taking the lower where x86-64 and aarch64 differ.
@@ -66,9 +63,9 @@ def _linkage(elf: ELFFile) -> Linkage | None:
             links += [vars(tag)["needed"] for tag in section.iter_tags("DT_NEEDED")]
         elif isinstance(section, GNUVerNeedSection):
             for library, wanted in section.iter_versions():
-                if _SYSTEM.fullmatch(str(library.name)):
+                if SYSTEM_LIBRARY.fullmatch(str(library.name)):
                     versions.update(version.name for version in wanted)
-    foreign = tuple(name for name in links if not _SYSTEM.fullmatch(name))
+    foreign = tuple(name for name in links if not SYSTEM_LIBRARY.fullmatch(name))
     return Linkage(machine, foreign, frozenset(versions))
 
 

@@ -86,6 +86,8 @@ class Platform(ABC):
     """What one compiler process may need."""
     compiler_variables: tuple[str, ...] = ()
     """Environment variables that change what its compiler makes."""
+    compiler_parts: tuple[str, ...] = ()
+    """The programs that its compiler runs, from the SDK's folder. A change to one rebuilds."""
 
     @abstractmethod
     def toolchain(self) -> Toolchain:

@@ -14,6 +14,7 @@ from opforge.platforms.sdk import SdkPlatform, open_cuda_like
 from opforge.platforms.tools import QUICK_S, ToolFailure, banner, host_release, release
 
 _ARCH = r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)"
+_DEBIAN_CICC = "lib/nvidia-cuda-toolkit/bin/cicc"
 _CSV = "--format=csv,noheader"
 _INCLUDE = ("include", f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux/include")
 
@@ -30,6 +31,10 @@ class Cuda(SdkPlatform):
     torch_device = "cuda"
     dlpack_device = 2
     compiler_variables = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+    compiler_parts = (
+        *(f"bin/{name}" for name in ("cudafe++", "ptxas", "fatbinary", "nvlink")),
+        *("nvvm/bin/cicc", _DEBIAN_CICC),
+    )
     sdk = "CUDA toolkit"
     home_variables = ("CUDA_HOME", "CUDA_PATH")
     usual_homes = ("/usr/local/cuda", "/opt/cuda")
@@ -58,6 +63,8 @@ class Cuda(SdkPlatform):
             return None
         if owner := imitators.owner_of(home):
             return owner
+        if system.holds(home, _DEBIAN_CICC) or not system.holds(home, "bin/nvcc"):
+            return None
         with contextlib.suppress(ToolFailure):  # A broken nvcc is reported as that.
             said = banner([str(home / "bin/nvcc")]).lower()
             if "clang" in said or (said.strip() and not re.search("nvidia|cuda comp", said)):

@@ -19,6 +19,7 @@ class Rocm(SdkPlatform):
     torch_device = "cuda"
     dlpack_device = 10
     compiler_variables = ("HIPCC_COMPILE_FLAGS_APPEND", "HIP_DEVICE_LIB_PATH", "HIP_PATH")
+    compiler_parts = tuple(f"llvm/bin/{name}" for name in ("clang", "clang++", "lld"))
     sdk = "ROCm SDK"
     home_variables = ("ROCM_HOME", "ROCM_PATH")
     usual_homes = ("/opt/rocm",)

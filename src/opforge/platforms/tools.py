@@ -88,14 +88,6 @@ def _collect(
     return [os.fsdecode(bytes(data)) for data in received.values()]
 
 
-def ask(command: Sequence[str], timeout_s: float = 10) -> str | None:
-    """What a program prints, or None if it is absent, fails or hangs."""
-    try:
-        return os.fsencode(run(command, timeout_s)).decode(errors="replace")
-    except ToolFailure:
-        return None
-
-
 def banner(command: Sequence[str]) -> str:
     """What a compiler says to --version. One that hangs is waited for only once."""
     try:

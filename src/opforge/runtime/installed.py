@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from opforge.build.manifest import MANIFEST, Library, Skip, Unreadable, digest
+from opforge.build.manifest import MANIFEST, Library, Skip, Unreadable, digest, read_manifest
 from opforge.build.project import OperatorFolder, Project
 from opforge.errors import BuildError, Error, Unavailable
 from opforge.platforms import Platform
+from opforge.runtime import loaded
 from opforge.runtime.kernel import ABI_VERSION
 
 
@@ -36,15 +37,20 @@ def installed_library(folder: OperatorFolder, platform: Platform, arch: str | No
         _supply_links(library, project, platform)
     except Unavailable as reason:
         raise Unavailable(f"{folder.name} for {platform.name} cannot load: {reason}") from None
+    kernel = project.root / library.path
+    bundled = {Path(path).name: project.root / path for path in library.bundled}
+    if bundled or library.links:
+        kernel = loaded.load_linked(kernel, bundled.get, lambda: _folders(platform))
+    else:
+        loaded.load_alone(kernel)
     try:
-        for path in reversed([library.path, *library.bundled]):
-            _load(project.root / path)
+        _load(kernel)
     except OSError as error:
         raise Unavailable(
             f"the {platform.name} library in the wheel of {project.package} does not load here: "
             f"{error}; supply that through LD_LIBRARY_PATH, or build the wheel on this system"
         ) from None
-    return project.root / library.path
+    return kernel
 
 
 def _listed(folder: OperatorFolder, platform: Platform) -> Library:
@@ -82,6 +88,11 @@ def _check_digest(project: Project, path: Path, expected: str) -> None:
 
 
 def _damaged(project: Project, path: Path, reason: str) -> BuildError:
+    if read_manifest(project.root) != project.manifest:
+        return BuildError(
+            f"{project.package} was installed again, or removed, after this process imported it",
+            fix="start a new process",
+        )
     return BuildError(
         f"the installed copy of {project.package} is damaged",
         found=f"{path}: {reason}",

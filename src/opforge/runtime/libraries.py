@@ -1,5 +1,6 @@
 """Where a running program gets its kernel libraries: from a wheel, else from the builder."""
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,11 +8,12 @@ from typing import TYPE_CHECKING
 from opforge.build.manifest import Manifest
 from opforge.build.project import OperatorFolder
 from opforge.errors import Unavailable
-from opforge.platforms import Platform
+from opforge.platforms import Platform, process
+from opforge.runtime import loaded
 from opforge.runtime.installed import installed_library
 
 if TYPE_CHECKING:
-    from opforge.build.recipe import Recipe
+    from opforge.build.recipe import Recipe, Request
 
 
 def has_kernel(folder: OperatorFolder, platform: Platform) -> bool:
@@ -29,26 +31,28 @@ def find_library(
     """A library for a device of this architecture, built now if need be.
 
     `source` is a plugin's source file or finished library, in place of the folder's own kernel.
-    Raises Unavailable if it cannot be had here, and BuildError if it is damaged, or should build
-    and does not.
+    Raises Unavailable if it cannot be had here. Raises BuildError if it is damaged, should build
+    and does not, or cannot replace code that this process has loaded.
     """
+    process.may_compile()  # A wrong value is refused even where nothing needs building.
     if source is not None and source.suffix == ".so":
-        return source
+        return loaded.load_linked(source)
     return _from_wheel(folder, platform, arch, source) or _build(folder, platform, arch, source)
 
 
 def why_unavailable(folder: OperatorFolder, platform: Platform, source: Path | None) -> str | None:
-    """Why find_library would raise Unavailable, found without building."""
+    """What this machine lacks for find_library, found without building."""
     from opforge.build.builder import Builder
+    from opforge.build.recipe import Request
 
     if source is not None and source.suffix == ".so":
         return None
     try:
-        if not _from_wheel(folder, platform, None, source):
-            Builder().recipe(folder, platform, source=source)
+        if _from_wheel(folder, platform, None, source):
+            return None
     except Unavailable as reason:
         return str(reason)
-    return None
+    return Builder().why_unavailable(Request(folder, platform, source))
 
 
 def _from_wheel(
@@ -69,22 +73,37 @@ def _build(
     folder: OperatorFolder, platform: Platform, arch: str | None, source: Path | None
 ) -> Path:
     # Imported here so that an installed wheel never pays for them.
-    from opforge import deps
     from opforge.build.builder import Builder
-    from opforge.build.recipe import parse_archs
+    from opforge.build.recipe import Request
 
-    declared = parse_archs(platform, folder.options(platform).archs)
-    if declared and arch and not platform.runs_on(declared, arch):
-        raise Unavailable(f"is set to build for {', '.join(declared)}, and the device is {arch}")
-    builder = Builder(on_start=_announce)
-    archs = declared or ([arch] if arch else [])
-    outcome = builder.make(builder.recipe(folder, platform, archs, source))
+    request = Request(folder, platform, source)
+    outcome = Builder(on_start=_announce).for_device(request, arch)
     if outcome.status == "built":
         _say(f"built {outcome.name} for {outcome.platform} in {outcome.elapsed_s:.1f} s")
-    for name in folder.options(platform).needs:
-        deps.preload(name, folder.project.settings.sections.get("deps", {}))
     assert outcome.path is not None
-    return outcome.path
+    options = request.options
+    if not (options.libraries or options.link_flags or options.needs):
+        return outcome.path  # Its name holds its digest, so it cannot be mistaken for older code.
+
+    def own_library(name: str) -> Path | None:
+        first = next((path for path in options.library_dirs if os.path.isfile(path / name)), None)
+        return first / name if first and folder.project.owns(first) else None
+
+    _preload_needs(request, outcome.path)
+    return loaded.load_linked(outcome.path, own_library)
+
+
+def _preload_needs(request: "Request", library: Path) -> None:
+    for name in request.options.needs:
+        from opforge import deps
+        from opforge.diagnose.abi.elf import Elf
+
+        try:
+            deps.locate(name, request.recipes)
+        except Unavailable:  # A slim image has the library without its headers, as for a wheel.
+            deps.preload(name, request.recipes, Elf(library).needed)
+        else:
+            deps.preload(name, request.recipes)
 
 
 def _announce(recipe: "Recipe") -> None:

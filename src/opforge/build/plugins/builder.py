@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import os
+import shlex
 import shutil
 import tempfile
 import time
@@ -16,20 +15,26 @@ from packaging.version import InvalidVersion
 from opforge import platforms
 from opforge.build import inputs
 from opforge.build.builder import Outcome, Status
-from opforge.build.cache import Slot
+from opforge.build.cache import Shelf, Slot, Variant, key_of
+from opforge.build.compile import explained
 from opforge.build.plugins import cmake
 from opforge.build.plugins.installation import Installation, find_installation
 from opforge.build.plugins.settings import Plugin, read_plugins
 from opforge.build.plugins.sources import build_sources
-from opforge.build.plugins.workshop import StepFailed, Workshop
+from opforge.build.plugins.workshop import Workshop
 from opforge.build.project import Project
-from opforge.build.recipe import Compiler
+from opforge.build.recipe import Compiler, compiler_variables
+from opforge.build.scratch import StepFailed
 from opforge.diagnose.abi.elf import Elf
-from opforge.diagnose.summary import summarize_failure
 from opforge.errors import BuildError, Error, Unavailable
+from opforge.platforms import process
 
 PLATFORM = "mindspore"
 """What a plugin has in place of a platform, among a build's targets."""
+_CMAKE_VARIABLES = (
+    *("CXXFLAGS", "CFLAGS", "LDFLAGS", "CC", "PKG_CONFIG_PATH", "CMAKE_TOOLCHAIN_FILE"),
+    *("CMAKE_PREFIX_PATH", "CMAKE_INCLUDE_PATH", "CMAKE_LIBRARY_PATH"),
+)
 
 
 def build_plugins(
@@ -60,23 +65,49 @@ def build_plugin(
     check_version(plugin, installation)
     if (home := project.home) is None:
         raise Error(f"{project.package} is installed, so its plugins cannot be built")
+    may_compile, started = process.may_compile(), time.monotonic()
+    shelf = _shelf(plugin, home, installation)
+    variant = Variant((), compiler_variables(*_CMAKE_VARIABLES if plugin.cmake else ()))
+
+    def outcome(library: Path, built: bool = False) -> Outcome:
+        status: Status = "built" if built else "cached"
+        return Outcome(plugin.name, PLATFORM, status, None, library, (), time.monotonic() - started)
+
+    def forbidden(found: str) -> Error:
+        command = shlex.join(["opforge", "build", str(home), "--platform", PLATFORM])
+        return process.forbidden(f"the plugin {plugin.name}", command, found)
+
     host = platforms.get("cpu")
     try:
         compiler = Compiler(host, host.toolchain())
-    except Unavailable as reason:
-        raise BuildError(f"cannot build the plugin {plugin.name}", found=str(reason)) from None
+        tools = [*compiler.toolchain.compiler, plugin.cmake and cmake.find_cmake()]
+    except Error as absence:
+        for entry in shelf.entries(variant.variables):
+            if not entry.fault(has_compiler=False):
+                return outcome(entry.library)
+        if not may_compile:
+            raise forbidden(str(absence)) from None
+        raise BuildError(f"cannot build the plugin {plugin.name}", found=str(absence)) from None
 
-    slot = _slot(plugin, home, installation, compiler)
-    status: Status = "cached"
-    started = time.monotonic()
-    if (library := slot.library()) is None:
-        on_start(plugin.name)
-        with slot.locked():
-            if (library := slot.library()) is None:
-                with _build_folder(slot) as folder:
-                    shop = Workshop(plugin, home, installation, compiler.toolchain.compiler, folder)
-                    library, status = _compile(shop, slot), "built"
-    return Outcome(plugin.name, PLATFORM, status, None, library, (), time.monotonic() - started)
+    slot = shelf.slot(key_of(tools, variant.variables, os.environ.get("MS_PLUGIN_BUILD_DIR")))
+    if library := slot.library():
+        return outcome(library)
+    if not may_compile:
+        stale = slot.entry()
+        raise forbidden((stale and stale.fault()) or "")
+
+    def build(again: bool = False) -> Path:
+        """If an input changes meanwhile, it is built once more."""
+        with _build_folder(plugin, slot) as folder:
+            shop = Workshop(plugin, home, installation, compiler, folder)
+            made = _compile(shop, slot)
+            read = shop.witness.inputs(outputs_allowed=again)
+            if read or again:
+                return slot.publish(made, variant, read, links={})
+        return build(again=True)
+
+    on_start(plugin.name)
+    return outcome(*slot.fill(build))
 
 
 def check_version(plugin: Plugin, installation: Installation) -> None:
@@ -89,29 +120,24 @@ def check_version(plugin: Plugin, installation: Installation) -> None:
     )
 
 
-def _slot(plugin: Plugin, home: Path, installation: Installation, compiler: Compiler) -> Slot:
+def _shelf(plugin: Plugin, home: Path, installation: Installation) -> Shelf:
     if plugin.cmake is None:
         sources = plugin.source_files(home)
     else:
-        sources = [cmake.find_cmake(), plugin.cmake, *cmake.project_files(plugin, home)]
+        sources = [plugin.cmake, *cmake.project_files(plugin, home)]
     own_code = map(inputs.digest, sorted(Path(__file__).parent.glob("*.py")))  # It holds the flags.
-    described = [
-        *(*own_code, home, sources, plugin.flags, plugin.include),
-        *(installation.root, installation.abi, compiler.toolchain.compiler, compiler.identity),
-        *(os.environ.get(name) for name in ("CXXFLAGS", "LDFLAGS", "MS_PLUGIN_BUILD_DIR")),
-    ]
-    key = hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:20]
-    return Slot(plugin.name, compiler.platform.name, key, library_links={})
+    settings = (home, sources, plugin.flags, plugin.include, installation.root, installation.abi)
+    return Shelf(plugin.name, PLATFORM, key_of(*own_code, *settings))
 
 
 @contextlib.contextmanager
-def _build_folder(slot: Slot) -> Iterator[Path]:
+def _build_folder(plugin: Plugin, slot: Slot) -> Iterator[Path]:
     """Empty. One under MS_PLUGIN_BUILD_DIR is kept, and nothing else there is touched."""
     if not (setting := os.environ.get("MS_PLUGIN_BUILD_DIR", "").strip()):
         with tempfile.TemporaryDirectory(prefix="opforge-plugin-") as temporary:
             yield Path(temporary).resolve()
         return
-    folder = Path(setting).expanduser().resolve() / slot.path.name
+    folder = Path(os.path.expanduser(setting)).resolve() / f"{plugin.name}-{key_of(slot.path)}"
     try:
         if folder.exists():
             shutil.rmtree(folder)
@@ -122,32 +148,21 @@ def _build_folder(slot: Slot) -> Iterator[Path]:
 
 
 def _compile(shop: Workshop, slot: Slot) -> Path:
-    clock = shop.folder / "clock"
-    clock.touch()
-    started_ns = clock.stat().st_ctime_ns
     try:
-        library, read = (build_sources if shop.plugin.cmake is None else cmake.build_cmake)(shop)
+        library = (build_sources if shop.plugin.cmake is None else cmake.build_cmake)(shop)
         if "CreatePlugin" not in Elf(library).symbols.exported:
             raise StepFailed("error: no source has EXPORT_CUSTOM_PASS_PLUGIN(...)")
     except StepFailed as failure:
-        raise BuildError(
-            f"cannot build the plugin {shop.plugin.name} for MindSpore {shop.installation.version}",
-            found=summarize_failure(str(failure)),
-            fix=f"correct that and build again; the whole log is {slot.log}",
-        ) from None
-    finally:
-        slot.log.write_text("".join(shop.log), errors="surrogateescape")
-    read.update(map(str, shop.installation.libraries))
-    stamps = {path: inputs.stamp(path) for path in sorted(read)}
-    clock.touch()
-    edited = inputs.changed_between(stamps.values(), started_ns, clock.stat().st_ctime_ns)
-    return slot.publish(library, None if edited else stamps)
+        subject = f"the plugin {shop.plugin.name} for MindSpore {shop.installation.version}"
+        raise explained(failure, subject, shop, slot) from None
+    shop.save_log(slot.log)
+    return library
 
 
 def _output_path(plugin: Plugin, plugin_count: int) -> Path | None:
     if not (setting := os.environ.get("MS_SO_OUTPUT", "").strip()):
         return None
-    path = Path(setting).expanduser().absolute()
+    path = Path(os.path.expanduser(setting)).absolute()
     if path.suffix != ".so":
         return path / f"lib{plugin.name}.so"
     if plugin_count > 1:

@@ -3,20 +3,15 @@
 import json
 import os
 import re
+import shlex
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from opforge.build.plugins.settings import Plugin
-from opforge.build.plugins.workshop import (
-    LINK_FLAGS,
-    MINDSPORE,
-    OPTIMISATION,
-    PROJECT,
-    StepFailed,
-    Workshop,
-)
+from opforge.build.plugins.workshop import LINK_FLAGS, MINDSPORE, OPTIMISATION, PROJECT, Workshop
+from opforge.build.scratch import StepFailed
 from opforge.diagnose.abi.elf import Elf
 from opforge.errors import Error
 
@@ -33,7 +28,7 @@ def find_cmake() -> str:
 def project_files(plugin: Plugin, home: Path) -> list[str]:
     """The names of its sources. A new one changes what file(GLOB) finds."""
     folder = home / str(plugin.cmake)
-    if not (folder / "CMakeLists.txt").is_file():
+    if not os.path.isfile(folder / "CMakeLists.txt"):
         raise Error(f"the plugin {plugin.name} names {folder}, which has no CMakeLists.txt")
     names = []
     for parent, folders, files in os.walk(folder):
@@ -44,8 +39,7 @@ def project_files(plugin: Plugin, home: Path) -> list[str]:
     return sorted(names)
 
 
-def build_cmake(shop: Workshop) -> tuple[Path, set[str]]:
-    """The library, and the files that went into it."""
+def build_cmake(shop: Workshop) -> Path:
     cmake, build = find_cmake(), shop.folder / "build"
     source = shop.folder / PROJECT / str(shop.plugin.cmake)
     (build / _API / "query").mkdir(parents=True)
@@ -69,15 +63,29 @@ def build_cmake(shop: Workshop) -> tuple[Path, set[str]]:
         generator, native = "Ninja", ["--", "-d", "keepdepfile"]
     settings = (f"-D{name}={value}" for name, value in variables.items())
     shop.run([cmake, "-S", str(source), "-B", str(build), "-G", generator, *settings])
-    shop.run([cmake, "--build", str(build), "--parallel", str(shop.jobs), *native])
+    output = shop.run([cmake, "--build", str(build), "--parallel", str(shop.jobs), *native])
 
-    scripts = (
+    shop.witness.linked(output)
+    shop.witness.configured(
         os.path.join(reply["paths"]["source"], each["path"])
         for reply in _replies(build, "cmakeFiles")
         for each in reply["inputs"]
     )
-    read = shop.prerequisites(build.rglob("*.o.d")) | shop.outside(scripts)
-    return _plugin_library(build), read
+    for target in _replies(build, "target"):
+        shop.witness.flags(_flags(target))
+    for depfile in build.rglob("*.o.d"):
+        shop.witness.compiled(depfile)
+    return _plugin_library(build)
+
+
+def _flags(target: Any) -> Iterator[str]:
+    """What CMake's file API says that a target is compiled and linked with."""
+    fragments = list(target.get("link", {}).get("commandFragments", []))
+    for group in target.get("compileGroups", []):
+        fragments += group.get("compileCommandFragments", [])
+        yield from (f"-I{folder['path']}" for folder in group.get("includes", []))
+    for each in fragments:
+        yield from shlex.split(each["fragment"])
 
 
 def _preamble(shop: Workshop) -> str:

@@ -96,6 +96,10 @@ class Installation:
                 )
         return [folder for folder in _INCLUDE if (self.root / folder).is_dir()]
 
+    def files_read(self) -> list[Path]:
+        """Those that decide a plugin's flags and shadow headers."""
+        return [*self.libraries, self.root / _HASH_HEADER]
+
     def shadow_headers(self) -> dict[str, str]:
         """Headers to be found before MindSpore's own.
 
@@ -125,7 +129,7 @@ class Installation:
 def find_installation() -> Installation:
     """MINDSPORE_ROOT, else the installed package. A wrong setting is a failure, not an absence."""
     if setting := os.environ.get("MINDSPORE_ROOT", "").strip():
-        given = Path(setting).expanduser().absolute()
+        given = Path(os.path.expanduser(setting)).absolute()
         for root in (given / "mindspore", given):
             if (root / "version.py").is_file():
                 return Installation(root.resolve())

@@ -16,6 +16,8 @@ from opforge.errors import BuildError, Error
 from opforge.folders import cache_root
 
 _FOLDER = f"{FOLDER}/plugins"
+_ABI_KEYS = ("version", "commit", "processor", "cxx11_strings", "string_sets")
+"""What wheels call the fields of Abi, in their order."""
 
 
 def pack_plugins(project: Project) -> dict[str, Path]:
@@ -47,7 +49,7 @@ def packed_library(project: Project, plugin: Plugin, installation: Installation)
         raise Error(f"{subject} was left out of its wheel: it was skipped or failed", fix=rebuild)
     try:
         record = json.loads(record_path.read_bytes())
-        built_for = Abi(*(record["mindspore"][field] for field in Abi._fields))
+        built_for = Abi(*(record["mindspore"][key] for key in _ABI_KEYS))
         whole = inputs.digest(library) == record["sha256"]
     except (OSError, ValueError, LookupError, TypeError):
         whole = False
@@ -66,7 +68,8 @@ def packed_library(project: Project, plugin: Plugin, installation: Installation)
 def _record(library: Path, abi: Abi) -> Path:
     digest = inputs.digest(library)
     path = cache_root() / "plugins" / f"{digest[:20]}-{abi.version}-{abi.commit}.json"
-    text = json.dumps({"sha256": digest, "mindspore": abi._asdict()}, indent=2) + "\n"
+    built_for = dict(zip(_ABI_KEYS, abi, strict=True))
+    text = json.dumps({"sha256": digest, "mindspore": built_for}, indent=2) + "\n"
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.is_file() or path.read_text() != text:

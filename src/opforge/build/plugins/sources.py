@@ -2,14 +2,13 @@
 
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opforge.build.plugins.workshop import LINK_FLAGS, MINDSPORE, OPTIMISATION, PROJECT, Workshop
+from opforge.platforms.process import in_parallel
 
 
-def build_sources(shop: Workshop) -> tuple[Path, set[str]]:
-    """The library, and the files that went into it."""
+def build_sources(shop: Workshop) -> Path:
     ccache = shutil.which("ccache")
     flags = [
         *("-std=c++17", OPTIMISATION, "-fPIC"),
@@ -19,15 +18,18 @@ def build_sources(shop: Workshop) -> tuple[Path, set[str]]:
         *shop.plugin.flags,
     ]
 
-    def compile_one(number: int, source: str) -> str:
+    def compile_one(numbered: tuple[int, str]) -> str:
+        number, source = numbered
         outputs = ("-MD", "-MF", f"{number}.d", "-o", f"{number}.o")
         command = [*shop.compiler, *flags, "-c", os.path.join(PROJECT, source), *outputs]
         shop.run([ccache, *command] if ccache else command)
         return outputs[-1]
 
-    sources = shop.plugin.source_files(shop.home)
-    with ThreadPoolExecutor(shop.jobs) as pool:
-        objects = list(pool.map(compile_one, range(len(sources)), sources))
+    objects = in_parallel(compile_one, enumerate(shop.plugin.source_files(shop.home)), shop.jobs)
     libraries = [f"-L{MINDSPORE}/lib", *(f"-l{name}" for name in shop.libraries)]
-    shop.run([*shop.compiler, "-shared", *LINK_FLAGS, *objects, *libraries, "-o", "plugin.so"])
-    return shop.folder / "plugin.so", shop.prerequisites(shop.folder.glob("*.d"))
+    link = [*shop.compiler, "-shared", *LINK_FLAGS, *objects, *libraries, "-o", "plugin.so"]
+    shop.witness.linked(shop.run(link))
+    shop.witness.flags([*flags, *libraries])
+    for depfile in shop.folder.glob("*.d"):
+        shop.witness.compiled(depfile)
+    return shop.folder / "plugin.so"

@@ -26,7 +26,7 @@ _MAX_SEARCH_TEXT = 1 << 16
 """Bounds the search for libraries: some hundreds of names, in some hundreds of folders."""
 _MAX_LINKS = 0x8000
 _HIDDEN_VERSION = 0x8000
-_LOCAL, _WEAK = 0, 2
+_LOCAL, _WEAK, _UNIQUE = 0, 2, 10
 _WEAK_VERSION = 2
 _NO_DEFAULT_LIBRARIES = 0x800
 _PROCESSORS = {"EM_X86_64": "x86-64", "EM_386": "x86", "EM_RISCV": "RISC-V"}
@@ -39,7 +39,7 @@ _OTHER_FORMATS = {
 }
 
 
-class _Tag(IntEnum):
+class Tag(IntEnum):
     NEEDED = 1
     PLTRELSZ = 2
     HASH = 4
@@ -135,32 +135,32 @@ class Elf:
 
     @functools.cached_property
     def needed(self) -> tuple[str, ...]:
-        return self._texts(_Tag.NEEDED)
+        return self._texts(Tag.NEEDED)
 
     @functools.cached_property
     def soname(self) -> str | None:
-        return next(iter(self._texts(_Tag.SONAME)), None)
+        return next(iter(self._texts(Tag.SONAME)), None)
 
     @functools.cached_property
     def runpath(self) -> str | None:
-        return next(iter(self._texts(_Tag.RUNPATH)), None)
+        return next(iter(self._texts(Tag.RUNPATH)), None)
 
     @functools.cached_property
     def rpath(self) -> str | None:
         """None when there is a RUNPATH, which overrides it."""
-        return next(iter(self._texts(_Tag.RPATH)), None) if self.runpath is None else None
+        return next(iter(self._texts(Tag.RPATH)), None) if self.runpath is None else None
 
     @property
     def uses_default_folders(self) -> bool:
-        return not self._tags.get(_Tag.FLAGS_1, 0) & _NO_DEFAULT_LIBRARIES
+        return not self._tags.get(Tag.FLAGS_1, 0) & _NO_DEFAULT_LIBRARIES
 
     @functools.cached_property
     def versions_defined(self) -> dict[int, str]:
         """By the index that symbols use. Index 1 is the file's own name."""
         found = {}
         with self.reading("version definitions"):
-            if start := self._tags.get(_Tag.VERDEF):
-                for offset, (index, name) in self._chain("4xH6xII", self._offset(start)):
+            if start := self._tags.get(Tag.VERDEF):
+                for offset, (index, name) in self._chain("4xH6xII", self.offset(start)):
                     found[index] = self._string(self._unpack("I", offset + name)[0])
         return found
 
@@ -169,8 +169,8 @@ class Elf:
         """By the index that symbols use: the library, the version, and whether it is optional."""
         found: dict[int, tuple[str, str, bool]] = {}
         with self.reading("version needs"):
-            start = self._tags.get(_Tag.VERNEED)
-            for offset, (file, first) in self._chain("4xIII", self._offset(start)) if start else ():
+            start = self._tags.get(Tag.VERNEED)
+            for offset, (file, first) in self._chain("4xIII", self.offset(start)) if start else ():
                 for _, (flags, index, name) in self._chain("4xHHII", offset + first):
                     if index in found:
                         raise ValueError
@@ -185,8 +185,8 @@ class Elf:
         with self.reading("symbol table"):
             relocated = self._relocated()
             count = max(self._hashed_count(), max(relocated, default=0) + 1)
-            table = self._table("IBxH16x" if self._wide else "I8xBxH", _Tag.SYMTAB, count)
-            versions = self._table("H", _Tag.VERSYM, count) if _Tag.VERSYM in self._tags else None
+            table = self._table("IBxH16x" if self._wide else "I8xBxH", Tag.SYMTAB, count)
+            versions = self._table("H", Tag.VERSYM, count) if Tag.VERSYM in self._tags else None
             for index, (name, info, section) in enumerate(table):
                 version = next(versions)[0] if versions else 1
                 number, binding = version & ~_HIDDEN_VERSION, info >> 4
@@ -202,6 +202,20 @@ class Elf:
                     wanted = needed[number][1] if number in needed else ""
                     imported.append(Symbol(self._string(name), wanted))
         return Symbols(tuple(imported), frozenset(exported), frozenset(versioned))
+
+    def version_need_offsets(self) -> list[int]:
+        """Where in the file each library's record of needed versions is."""
+        with self.reading("version needs"):
+            start = self._tags.get(Tag.VERNEED)
+            return [at for at, _ in self._chain("12xI", self.offset(start))] if start else []
+
+    def unique_symbol_offsets(self) -> list[int]:
+        """Where each symbol is that the loader makes one of for the whole process."""
+        layout, size = ("4xB19x", 24) if self._wide else ("12xB3x", 16)
+        with self.reading("symbol table"):
+            start = self.offset(self._tags[Tag.SYMTAB])
+            rows = enumerate(self._rows(layout, start, self._hashed_count()))
+            return [start + size * index for index, (info,) in rows if info >> 4 == _UNIQUE]
 
     @contextlib.contextmanager
     def reading(self, part: str) -> Iterator[None]:
@@ -236,8 +250,8 @@ class Elf:
         row = struct.Struct(self._order + layout)
         return row.iter_unpack(self._view(offset, count * row.size))
 
-    def _table(self, layout: str, tag: _Tag, count: int) -> Iterator[tuple[int, ...]]:
-        return self._rows(layout, self._offset(self._tags[tag]), count)
+    def _table(self, layout: str, tag: Tag, count: int) -> Iterator[tuple[int, ...]]:
+        return self._rows(layout, self.offset(self._tags[tag]), count)
 
     def _chain(self, layout: str, offset: int) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Records whose last field is the distance to the next."""
@@ -249,7 +263,8 @@ class Elf:
             offset += step
         raise ValueError
 
-    def _offset(self, address: int) -> int:
+    def offset(self, address: int) -> int:
+        """Where in the file an address is."""
         for load in self._loads:
             if load.p_vaddr <= address < load.p_vaddr + load.p_filesz:
                 return int(address - load.p_vaddr + load.p_offset)
@@ -264,7 +279,7 @@ class Elf:
         layout, size = ("QQ", 16) if self._wide else ("II", 8)
         with self.reading("dynamic section"):
             count = min(segment.p_filesz // size, MAX_HEADERS)
-            for entry in self._rows(layout, self._offset(segment.p_vaddr), count):
+            for entry in self._rows(layout, self.offset(segment.p_vaddr), count):
                 if not entry[0]:
                     return entries
                 entries.append(entry)
@@ -274,7 +289,7 @@ class Elf:
     def _tags(self) -> dict[int, int]:
         return {tag: value for tag, value in self._dynamic}  # noqa: C416
 
-    def _texts(self, wanted: _Tag) -> tuple[str, ...]:
+    def _texts(self, wanted: Tag) -> tuple[str, ...]:
         with self.reading("dynamic section"):
             texts = tuple(self._string(value) for tag, value in self._dynamic if tag == wanted)
             if sum(len(text) + 64 * text.count(":") + 64 for text in texts) > _MAX_SEARCH_TEXT:
@@ -283,7 +298,7 @@ class Elf:
 
     @functools.cached_property
     def _strings(self) -> tuple[int, int]:
-        start, size = self._offset(self._tags[_Tag.STRTAB]), self._tags[_Tag.STRSZ]
+        start, size = self.offset(self._tags[Tag.STRTAB]), self._tags[Tag.STRSZ]
         # Names share their tails, but not so much that a small file can hold gigabytes of them.
         self._string_budget = 8 * len(self._view(start, size)) + (1 << 20)
         return start, start + size
@@ -298,9 +313,9 @@ class Elf:
 
     def _hashed_count(self) -> int:
         """How many symbols there are, which only the hash table tells the loader."""
-        if _Tag.GNU_HASH not in self._tags:
-            return self._unpack("II", self._offset(self._tags[_Tag.HASH]))[1]
-        offset = self._offset(self._tags[_Tag.GNU_HASH])
+        if Tag.GNU_HASH not in self._tags:
+            return self._unpack("II", self.offset(self._tags[Tag.HASH]))[1]
+        offset = self.offset(self._tags[Tag.GNU_HASH])
         buckets, first, filter_words = self._unpack("III", offset)
         offset += 16 + filter_words * (8 if self._wide else 4)
         last = max(self._rows("I", offset, buckets), default=(0,))[0]
@@ -316,9 +331,9 @@ class Elf:
         word, size, shift = ("Q", 8, 32) if self._wide else ("I", 4, 8)
         found: set[int] = set()
         for tag, size_tag, has_addend in (
-            (_Tag.RELA, _Tag.RELASZ, True),
-            (_Tag.REL, _Tag.RELSZ, False),
-            (_Tag.JMPREL, _Tag.PLTRELSZ, self._tags.get(_Tag.PLTREL) == _Tag.RELA),
+            (Tag.RELA, Tag.RELASZ, True),
+            (Tag.REL, Tag.RELSZ, False),
+            (Tag.JMPREL, Tag.PLTRELSZ, self._tags.get(Tag.PLTREL) == Tag.RELA),
         ):
             if count := self._tags.get(size_tag, 0) // (size * (2 + has_addend)):
                 rows = self._table(f"{size}x{word}{size * has_addend}x", tag, count)

@@ -56,6 +56,12 @@ class Library:
     obstacles: dict[str, Elf | Error] = field(default_factory=dict)
     """For a library that was not found: a file of its name that is of no use."""
 
+    def ancestry(self) -> Iterator[Elf]:
+        """Its own file, then those that led to its being loaded."""
+        yield self.elf
+        if self.loaded_by:
+            yield from self.loaded_by.ancestry()
+
 
 class Process:
     """A program, and what is loaded into it."""
@@ -78,6 +84,14 @@ class Process:
     def open(self, elf: Elf) -> list[Library]:
         """As dlopen would: the library, then all that it needs, breadth first."""
         return self._follow(self._enrol(Library(elf, self.program)))
+
+    def search(self, name: str, needer: Library) -> Path | None:
+        """The file that the loader would find, if nothing of that name were loaded."""
+        paths = (Path(path).absolute() for path, _ in self._candidates(name, needer))
+        for path in filter(os.path.isfile, paths):
+            if Elf(path).processor == self.program.elf.processor:
+                return path
+        return None
 
     def _enrol(self, library: Library) -> Library:
         library = self._by_file.setdefault(os.path.realpath(library.elf.path), library)
@@ -139,6 +153,11 @@ class Process:
 
 def python_program() -> Path:
     return Path(sys.executable).resolve()
+
+
+@functools.cache
+def this_process() -> Process:
+    return Process(Elf(python_program()), hosts=())
 
 
 def host_at(folder: Path, name: str = "") -> Host:

@@ -1,0 +1,108 @@
+"""Starts compilers and other long commands so that none outlives the build that wants it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import IO, Any, TypeVar
+
+from opforge.errors import BuildError, Error, suggestion
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_GUARD = ("/bin/sh", "-c", "trap '' TERM; read line; kill -TERM 0; sleep 1; kill -KILL 0")
+"""Leads a command's process group, and ends it all when our end of its input closes. The kernel
+closes that however we die, so no signal handler is needed, in a process that may not be ours.
+SIGTERM comes first because ninja must pass it on: its compilers have groups of their own."""
+_MODES = ("auto", "never")
+
+
+def may_compile() -> bool:
+    """What OPFORGE_BUILD says. Raises Error for a value that it cannot have."""
+    setting = os.environ.get("OPFORGE_BUILD", "").strip().strip("\"'").lower() or "auto"
+    if setting not in _MODES:
+        raise Error(f"OPFORGE_BUILD cannot be {setting!r}", fix=suggestion(setting, _MODES))
+    return setting == "auto"
+
+
+def forbidden(subject: str, command: str, found: str = "") -> BuildError:
+    return BuildError(
+        f"{subject} must be compiled, and OPFORGE_BUILD=never forbids that",
+        found=found,
+        fix=f"run this beforehand, with a compiler and without that setting: {command}",
+    )
+
+
+class _Crew:
+    """The guards of what the threads of one in_parallel are running."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._guards: set[IO[bytes]] = set()
+        self._stopped = False
+
+    @contextlib.contextmanager
+    def including(self, guard: IO[bytes]) -> Iterator[None]:
+        with self._lock:
+            if self._stopped:
+                raise KeyboardInterrupt
+            self._guards.add(guard)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._guards.remove(guard)
+        if self._stopped:  # The command did not fail by itself, and must not be reported so.
+            raise KeyboardInterrupt
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for guard in self._guards:
+                guard.close()
+
+
+_crew: ContextVar[_Crew | None] = ContextVar("crew", default=None)
+
+
+@contextlib.contextmanager
+def started(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Popen, for a command that is killed with all its children when the block or we end."""
+    crew = _crew.get() or _Crew()
+    with subprocess.Popen(
+        _GUARD, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
+    ) as guard:
+        assert guard.stdin is not None
+        try:
+            with subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, process_group=guard.pid, **options
+            ) as process:
+                try:
+                    with crew.including(guard.stdin):
+                        yield process
+                finally:
+                    if process.poll() is None:
+                        guard.stdin.close()
+                        process.wait()
+        finally:
+            os.killpg(guard.pid, signal.SIGKILL)
+
+
+def in_parallel(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], jobs: int
+) -> list[_Result]:
+    """A map on threads. An exception, Ctrl-C included, stops the commands that they started."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    crew = _Crew()
+    with ThreadPoolExecutor(jobs, initializer=_crew.set, initargs=(crew,)) as pool:
+        try:
+            return list(pool.map(function, items))
+        except BaseException:
+            crew.stop()
+            pool.shutdown(cancel_futures=True)
+            raise
