@@ -20,8 +20,9 @@ class Chunk:
 
     products: torch.Tensor
     first: int
+    weight: torch.Tensor
     bias: torch.Tensor | None
-    """Of these classes alone."""
+    """This and the weight are of these classes alone."""
     scale: float
     soft_cap: float | None
 
@@ -129,26 +130,27 @@ def backward(
     )
     total, lent_from = _accumulator(grad_hidden, grad_weight)
 
-    def gradients(start: int) -> Iterator[tuple[slice, torch.Tensor]]:
+    def gradients(start: int) -> Iterator[Chunk]:
         for chunk in _chunks(hidden, weight, bias, scale, soft_cap, start):
             differentiate(chunk, target, slopes)
-            yield chunk.classes, chunk.products
+            yield chunk
 
     postponed = []
     total.zero_()
-    for classes, gradient in gradients(0):
-        if grad_bias is not None:
-            torch.sum(gradient, 0, out=grad_bias[classes])
-        _add_product(total, gradient, weight[classes])
-        if classes.stop <= lent_from:
-            torch.mm(gradient.T, hidden, out=grad_weight[classes])
+    for chunk in gradients(0):
+        if grad_bias is not None:  # On a GPU, torch.sum would take twice the chunk's memory.
+            ones = hidden.new_ones(1, len(hidden))
+            torch.mm(ones, chunk.products, out=grad_bias[None, chunk.classes])
+        _add_product(total, chunk.products, chunk.weight)
+        if chunk.classes.stop <= lent_from:
+            torch.mm(chunk.products.T, hidden, out=grad_weight[chunk.classes])
         elif not frozen_weight:
-            postponed.append(classes.start)
-    del gradient  # It holds the first loop's buffer.
+            postponed.append(chunk.first)
+    del chunk  # It holds the first loop's buffer.
     grad_hidden.copy_(total)
     if postponed:
-        for classes, gradient in gradients(postponed[0]):
-            torch.mm(gradient.T, hidden, out=grad_weight[classes])
+        for chunk in gradients(postponed[0]):
+            torch.mm(chunk.products.T, hidden, out=grad_weight[chunk.classes])
 
 
 def _flattened(
@@ -170,11 +172,11 @@ def _chunks(
     step = CHUNK_LOGITS // max(tokens, 1) // 128 * 128
     step = min(max(step, MIN_CHUNK_CLASSES), MAX_CHUNK_CLASSES, -(-classes // 8) * 8)
     buffer = hidden.new_empty(tokens, step)
-    for first in range(start, classes, step):
-        last = min(first + step, classes)
-        products = torch.mm(hidden, weight[first:last].T, out=buffer[:, : last - first])
-        own_bias = None if bias is None else bias.detach()[first:last]
-        yield Chunk(products, first, own_bias, scale, soft_cap)
+    for first, rows in zip(range(start, classes, step), weight[start:].split(step), strict=True):
+        products = buffer if first + step <= classes else buffer[:, : classes - first]
+        torch.mm(hidden, rows.T, out=products)
+        own_bias = None if bias is None else bias.detach()[first : first + step]
+        yield Chunk(products, first, rows, own_bias, scale, soft_cap)
 
 
 def _accumulator(grad_hidden: torch.Tensor, grad_weight: torch.Tensor) -> tuple[torch.Tensor, int]:
