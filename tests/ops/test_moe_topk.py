@@ -118,6 +118,22 @@ def test_it_routes_as_transformers_does(
     assert_close(gradient, their_gradient)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("experts", "k", "groups"),
+    [(256, 8, 8), (256, 20, 1), (1500, 9, 3), (1500, 30, 3), (900, 9, 300)],
+)
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_full_gpu_routes_each_token_as_an_idle_one_does(experts, k, groups, biased):
+    logits, bias = torch.randn(9, experts, device="cuda"), torch.randn(experts, device="cuda") / 10
+    rule = (True, "sigmoid", bias, groups, groups // 2 + 1) if biased else (False,)
+
+    many = with_gradient(ops.moe_topk, logits.repeat(200, 1), k, *rule)
+
+    few = with_gradient(ops.moe_topk, logits, k, *rule)
+    assert_close(many, [each.repeat(200, 1) for each in few])
+
+
 def test_the_bias_chooses_but_does_not_weigh(kind, device):
     logits = torch.tensor([[1.0, 2, 3, 4]], device=device).log().requires_grad_()
     bias = torch.tensor([1.0, 0, 0, 0], device=device, requires_grad=True)

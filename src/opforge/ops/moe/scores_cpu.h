@@ -46,6 +46,12 @@ inline void pad(float* logits, int64_t count) {
   for (int64_t index = count; index < padded(count); ++index) logits[index] = -INFINITY;
 }
 
+// The same for floats that are yet to be written, in one store, and only as far as a Vec reads.
+template <typename Vec>
+OPFORGE_INLINE inline void pad_ahead(float* logits, int64_t count) {
+  Vec(-INFINITY).store(logits + ((count - 1) & -Vec::lanes));
+}
+
 // Copies a row into padded floats.
 template <typename Vec, typename T>
 OPFORGE_INLINE inline void widen(const T* logits, int64_t count, float* wide) {
@@ -60,9 +66,7 @@ OPFORGE_INLINE inline void widen(const T* logits, int64_t count, float* wide) {
 // The logits of the chosen experts, padded in the same way.
 template <typename Vec, typename T>
 OPFORGE_INLINE inline void gather(const T* logits, const int64_t* ids, int64_t k, float* chosen) {
-  for (int64_t at = padded(k) - padded(1); at < padded(k); at += Vec::lanes) {
-    Vec(-INFINITY).store(chosen + at);
-  }
+  pad_ahead<Vec>(chosen, k);
   for (int64_t choice = 0; choice < k; ++choice) chosen[choice] = logits[ids[choice]];
 }
 

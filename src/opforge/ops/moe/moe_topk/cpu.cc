@@ -58,9 +58,9 @@ class Router {
         groups_(rule.groups > 1 ? new int64_t[count * int64_t{rule.groups}] : nullptr) {
     for (int64_t index = 0; index < count; ++index) {
       Token& token = tokens[index];
-      token.logits = floats_.data() + index * token_floats();
-      token.scores = token.logits + padded(rule.experts);
-      token.keys = token.scores + padded(rule.experts);
+      token.scores = floats_.data() + index * token_floats();
+      token.logits = token.scores + padded(rule.experts);
+      token.keys = token.logits + (rule.by_score ? padded(rule.experts) : 0);
       token.group_keys = token.keys + tournament_size(rule.experts);
       token.groups = groups_ ? groups_ + index * rule.groups : nullptr;
     }
@@ -79,10 +79,11 @@ class Router {
       }
       const int candidates = rule_.top_groups * rule_.group_size;
       for (int i = 0; i < count; ++i) {
-        tokens[i].tournament.start<Vec>(tokens[i].keys, candidates, rule_.k, tokens[i].ids);
+        Token& token = tokens[i];
+        token.tournament.start<Vec>(token.keys, candidates, rule_.k, token.scores, token.ids);
       }
       play<Vec>(count, rule_.k);
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; rule_.by_score && i < count; ++i) {
         if (rule_.groups > 1) restore_ids(tokens[i]);
         gather<Vec>(tokens[i].logits, tokens[i].ids, rule_.k, tokens[i].scores);
       }
@@ -109,7 +110,7 @@ class Router {
     token.softmax = rule_.needs_softmax()
                         ? undivided_softmax<Vec>(token.logits, experts, token.scores)
                         : Scores{0.0f, 1.0f};
-    if (!rule_.by_score) return widen<Vec>(token.logits, padded(experts), token.keys);
+    if (!rule_.by_score) return;  // The keys are the logits themselves.
     simd::for_each<Vec>(experts, [&](auto at) OPFORGE_INLINE {
       const Vec score = rule_.sigmoid
                             ? sigmoid_of(Vec::load(token.logits + at.index))
@@ -126,7 +127,8 @@ class Router {
       token.group_keys[group] = group_score<Vec>(token.keys + group * size, size);
     }
     pad(token.group_keys, groups);
-    token.tournament.start<Vec>(token.group_keys, groups, rule_.top_groups, token.groups);
+    token.tournament.start<Vec>(token.group_keys, groups, rule_.top_groups, token.scores,
+                                token.groups);
   }
 
   // Puts the chosen groups in their order, which settles ties, and moves their keys to the front.

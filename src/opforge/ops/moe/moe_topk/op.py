@@ -68,6 +68,7 @@ def biased(tokens: int, experts: int, k: int, **others: Any) -> dict[str, Any]:
 @moe_topk.samples
 def samples() -> Iterator[dict[str, Any]]:
     yield {"logits": normal(67, 64), "k": 8}
+    yield biased(9, 256, 8, groups=8, top_groups=4, scale=2.5)
     yield {"logits": normal(2, 9, 7), "k": 2, "normalize": False}
     yield {"logits": normal(3, 300, std=4.0), "k": 35, "normalize": False}
     yield {"logits": normal(1), "k": 1}
@@ -76,7 +77,6 @@ def samples() -> Iterator[dict[str, Any]]:
     ties = [[1.0, 2.0, 2.0, 1.0], [-0.0, 0.0, -0.0, 0.0], [masked, masked, -900.0, masked]]
     yield {"logits": constant(ties), "k": 3, "_label": "ties"}
     yield {"logits": normal(5, 24), "k": 3, "scoring": "sigmoid", "normalize": False, "scale": 0.5}
-    yield biased(9, 256, 8, groups=8, top_groups=4, scale=2.5)
     yield biased(7, 21, 4, groups=7, top_groups=2, scoring="softmax")
     yield biased(2, 96, 34, groups=3, top_groups=2)
     yield biased(2, 1100, 5, scoring="softmax", normalize=False, scale=3.0)

@@ -3,10 +3,11 @@
 
 #include "ranking.h"
 
-// A bound that k of rank(0) to rank(count - 1) reach, or up to `spare` more. Each pass counts the
-// values of one byte among the ranks that agree with the bound so far.
-template <typename RankAt>
-__device__ Rank bound_of_best(int count, int k, int spare, const RankAt& rank) {
+// A bound that k ranks reach, or up to `spare` more. visit(use) calls use(rank, slot) on this
+// thread's share of them. Each pass counts the values of one byte among those that agree with the
+// bound so far.
+template <typename Visit>
+__device__ Rank bound_of_best(int k, int spare, const Visit& visit) {
   constexpr int bins = 256, bins_per_lane = bins / gpu::lane_group;
   __shared__ int counts[bins], found_digit, found_missing, found_surplus;
   Rank bound = 0, known = 0;
@@ -15,14 +16,12 @@ __device__ Rank bound_of_best(int count, int k, int spare, const RankAt& rank) {
     __syncthreads();
     // Adding a run at once keeps tied and masked ranks from queueing on one counter.
     int digit = 0, run = 0;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const Rank each = rank(i);
-      if ((each & known) != bound) continue;
+    visit([&](Rank each, int) {
+      if ((each & known) != bound) return;
       const int own = each >> shift & (bins - 1);
       if (own != digit && run) atomicAdd(&counts[digit], run), run = 0;
       digit = own, ++run;
-    }
+    });
     if (run) atomicAdd(&counts[digit], run);
     __syncthreads();
 

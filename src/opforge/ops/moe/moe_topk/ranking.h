@@ -6,7 +6,7 @@
 
 // A key and its place as one integer that is larger for a better choice. No two are equal.
 using Rank = unsigned long long;
-inline constexpr Rank excluded = 0;
+inline constexpr Rank no_rank = 0;
 
 // As in torch.sort, NaN is above every number and the two zeros are equal.
 __device__ inline Rank rank_of(float key, uint32_t place) {
@@ -17,11 +17,21 @@ __device__ inline Rank rank_of(float key, uint32_t place) {
 
 __device__ inline int place_of(Rank rank) { return INT32_MAX - static_cast<uint32_t>(rank); }
 
+__device__ inline float key_of(Rank rank) {
+  const uint32_t ordered = rank >> 32;
+  return opforge::bit_cast<float>(ordered >> 31 ? ordered ^ 1u << 31 : ~ordered);
+}
+
 __device__ inline Rank better(Rank a, Rank b) { return b > a ? b : a; }
 
 // ByScore is rule.by_score, which keeps the scores and groups out of the plain kernel.
-template <typename T, bool ByScore>
+template <typename T, bool ByScore, bool Wide>
 struct Token {
+  struct Expert {
+    T logit;
+    float bias;
+  };
+
   const Rule& rule;
   const T* logits;
   const float* bias;
@@ -31,22 +41,31 @@ struct Token {
 
   __device__ Token(const Rule& rule, const T* logits, const float* bias)
       : rule(rule), logits(logits), bias(bias), scores{rule.sigmoid} {
-    if (!rule.needs_softmax()) return;
-    scores = normalized(false, rule.experts, [=](int expert) { return float(logits[expert]); });
+    if (ByScore && !rule.sigmoid) scores = softmax_of<Wide>(logits, rule.experts);
+  }
+
+  __device__ Expert read(int place) const {
+    return {logits[place], ByScore && bias ? bias[place] : 0.0f};
   }
 
   // It is computed again wherever it is needed. The exact division keeps the compiler from fusing
   // the addition into it in some of those places, which would round differently.
-  __device__ float key(int expert) const {
-    const float logit = logits[expert];
+  __device__ float key(Expert expert) const {
+    const float logit = expert.logit;
     if (!ByScore) return logit;
-    return (rule.sigmoid ? sigmoid_of(logit) : scores(logit)) + (bias ? bias[expert] : 0.0f);
+    const float power = expf(rule.sigmoid ? -logit : logit - scores.largest);
+    return (rule.sigmoid ? 1.0f : power) / (rule.sigmoid ? 1.0f + power : scores.divisor) +
+           expert.bias;
   }
 
-  __device__ Rank rank(int expert) const {
-    const Rank own = rank_of(key(expert), expert);
-    const bool grouped = ByScore && rule.groups > 1;
-    return grouped && group_ranks[expert / rule.group_size] < last_group ? excluded : own;
+  // Calls use(rank, slot) for the experts first, first + step and so on that may be chosen.
+  template <int Batch, typename Use>
+  __device__ void each_rank(int first, int step, const Use& use) const {
+    const auto rank = [&](Expert expert, int place, int slot) {
+      if (ByScore && rule.groups > 1 && group_ranks[place / rule.group_size] < last_group) return;
+      use(rank_of(key(expert), place), slot);
+    };
+    in_batches<Batch>(first, step, rule.experts, [&](int place) { return read(place); }, rank);
   }
 
   // Ranks each group by the sum of its two best keys, with `lanes` threads to a group.
@@ -60,8 +79,11 @@ struct Token {
         second = fmaxf(second, fminf(first, other));
         first = other > first || other != other ? other : first;
       };
-      for (int i = member; group < rule.groups && i < rule.group_size; i += lanes) {
-        admit(key(group * rule.group_size + i));
+      if (group < rule.groups) {
+        in_batches<row_batch>(
+            member, lanes, rule.group_size,
+            [&](int i) { return read(group * rule.group_size + i); },
+            [&](Expert expert, int, int) { admit(key(expert)); });
       }
       for (int distance = lanes / 2; distance > 0; distance /= 2) {
         second = fmaxf(second, gpu::shuffle_xor(second, distance));
@@ -75,9 +97,17 @@ struct Token {
 
   // Writes the weights of the first `count` choices, whose logits chosen(i) gives.
   template <typename Chosen>
-  __device__ void weigh(T* weights, int count, const Chosen& chosen) const {
-    Scores shares = rule.normalize ? normalized(rule.sigmoid, count, chosen) : scores;
-    if (scores.divisor != scores.divisor) shares.divisor = scores.divisor;
+  __device__ void weigh(T* weights, int count, Rank best, const Chosen& chosen) const {
+    Scores shares = scores;
+    if (rule.normalize) {
+      const float largest =
+          ByScore && !rule.sigmoid ? team_max<Wide, 1>(count, chosen) : key_of(best);
+      shares = normalized<Wide>(rule.sigmoid, largest, count, chosen);
+      if (ByScore && scores.divisor != scores.divisor) shares.divisor = scores.divisor;
+    } else if (!ByScore && !rule.sigmoid) {
+      shares = softmax_of<Wide>(logits, rule.experts, key_of(best));
+    }
+#pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       weights[i] = shares(chosen(i)) * rule.scale;
     }

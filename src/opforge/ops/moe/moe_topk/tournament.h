@@ -36,39 +36,19 @@ OPFORGE_INLINE inline void lower(float* keys, uint64_t place, float value) {
   Vec::load(whole).min(Vec::load(spared + 15 - lane).max(Vec(value))).store(whole);
 }
 
-// Chooses the NaNs and then the infinities, which the tree cannot tell apart. Gives how many.
-__attribute__((noinline)) inline int64_t choose_unbounded(float* keys, int64_t count, int64_t k,
-                                                          int64_t* ids) {
-  int64_t made = 0;
-  for (int pass = 0; pass < 2; ++pass) {
-    for (int64_t at = 0; at < count && made < k; ++at) {
-      if (pass == 0 ? isnan(keys[at]) : keys[at] == INFINITY) keys[ids[made++] = at] = -INFINITY;
-    }
-  }
-  return made;
-}
-
-// Makes the remaining choices when every key that is left is masked.
-inline void choose_masked(float* keys, int64_t made, int64_t k, int64_t* ids) {
-  for (int64_t choice = 0; choice < made; ++choice) keys[ids[choice]] = 0.0f;
-  for (int64_t at = 0; made < k; ++at) {
-    ids[made] = at;
-    made += keys[at] == -INFINITY;
-  }
-}
-
-// Writes the places of the k best keys, best first, in the order of a stable torch.sort.
+// Writes the k best keys and their places, best first, in the order of a stable torch.sort.
 class Tournament {
  public:
   // The keys are padded, and are overwritten. k calls of step() then make all the choices.
   template <typename Vec>
-  OPFORGE_INLINE void start(float* keys, int64_t count, int64_t k, int64_t* ids) {
+  OPFORGE_INLINE void start(float* keys, int64_t count, int k, float* best, int64_t* places) {
     const float unbounded =
         opforge::simd::sum<Vec>(padded(count), [=](auto at, const Vec& sum) OPFORGE_INLINE {
           return Vec(0.0f).max(at.load(keys)).fma(Vec(0.0f), sum);
         });
-    ids_ = ids, k_ = k, made_ = unbounded != 0.0f ? choose_unbounded(keys, count, k, ids) : 0;
-    levels_[0] = keys;
+    levels_[0] = keys, best_ = best, places_ = places, k_ = k, made_ = 0;
+    pad_ahead<Vec>(best, k);
+    if (unbounded != 0.0f) choose_unbounded(count);
     for (depth_ = 0; count > fan; ++depth_) {
       const int64_t nodes = opforge::ceil_div(count, fan);
       float *below = levels_[depth_], *above = levels_[depth_ + 1] = below + nodes * fan;
@@ -87,16 +67,12 @@ class Tournament {
     const int depth = depth_;
     float* top = levels_[depth];
     const float best = largest_in<Vec>(top, width_);
-    if (best == -INFINITY) {
-      choose_masked(levels_[0], made_, k_, ids_);
-      made_ = k_;
-      return;
-    }
+    if (best == -INFINITY) return choose_masked();
     uint64_t at = place_of<Vec>(best, top, width_);
     for (int level = depth - 1; level >= 0; --level) {
       at = at * fan + place_of<Vec>(best, levels_[level] + at * fan, fan);
     }
-    ids_[made_++] = at;
+    best_[made_] = best, places_[made_++] = at;
     if (made_ == k_) return;
     float left = -INFINITY;
     for (int level = 0; level < depth; ++level) {
@@ -108,7 +84,29 @@ class Tournament {
   }
 
  private:
+  // The NaNs and then the infinities, which the tree cannot tell apart.
+  __attribute__((noinline)) void choose_unbounded(int64_t count) {
+    float* keys = levels_[0];
+    for (int pass = 0; pass < 2; ++pass) {
+      for (int64_t at = 0; at < count && made_ < k_; ++at) {
+        if (pass == 0 ? !isnan(keys[at]) : keys[at] != INFINITY) continue;
+        best_[made_] = keys[at], places_[made_++] = at, keys[at] = -INFINITY;
+      }
+    }
+  }
+
+  // All the remaining choices, when every key that is left is masked.
+  __attribute__((noinline)) void choose_masked() {
+    float* keys = levels_[0];
+    for (int choice = 0; choice < made_; ++choice) keys[places_[choice]] = 0.0f;
+    for (int64_t at = 0; made_ < k_; ++at) {
+      best_[made_] = -INFINITY, places_[made_] = at;
+      made_ += keys[at] == -INFINITY;
+    }
+  }
+
   float* levels_[5];  // 64^5 is the most experts.
-  int64_t* ids_;
+  float* best_;
+  int64_t* places_;
   int depth_, width_, k_, made_;
 };

@@ -4,9 +4,29 @@
 
 namespace simd = opforge::simd;
 
-// With w the weights, a choice adds w * dy to its logit's gradient. Dividing by a sum takes the
-// mean, which is the sum of w * dy, from all that the sum covers. A sigmoid's own slope is 1 -
-// itself.
+// The loss's slopes by one token's weights, which are w.
+struct Slopes {
+  float mean;    // The sum of w * dy. Dividing by a sum takes this from all that the sum covers.
+  float spread;  // What an unchosen logit's gradient is of its undivided score.
+};
+
+// Writes each choice's share of its own dy: w, times a sigmoid's slope of 1 - itself.
+template <typename Vec, typename T>
+OPFORGE_INLINE inline Slopes share_out(const T* logits, const int64_t* ids, const T* dy, int64_t k,
+                                       bool sigmoid, bool normalize, float scale, Scores row,
+                                       float* chosen, float* shares) {
+  gather<Vec>(logits, ids, k, chosen);
+  const float inverse = 1 / undivided_weights<Vec>(chosen, k, sigmoid, normalize, row, shares);
+  float mean = 0.0f;
+  for (int64_t j = 0; j < k; ++j) mean += shares[j] * dy[j];
+  for (int64_t at = 0; at < k; at += Vec::lanes) {
+    Vec share = Vec::load(shares + at) * Vec(inverse) * Vec(scale);
+    if (sigmoid) share = share * sigmoid_of(Vec(0.0f) - Vec::load(chosen + at));
+    share.store(shares + at);
+  }
+  return {mean * inverse, -mean * inverse * inverse * scale};
+}
+
 template <typename T>
 struct MoeTopkBackward {
   Status launch(const Args& args, const Context& context) const {
@@ -29,27 +49,22 @@ struct MoeTopkBackward {
         const int64_t* ids = all_ids + token * k;
         T* grad = all_grad + token * experts;
 
-        gather<Vec>(logits, ids, k, chosen);
         Scores row{};
         if (dense) {
           widen<Vec>(logits, experts, sums);
           row = undivided_softmax<Vec>(sums, experts, sums);
         }
-        const float divisor = undivided_weights<Vec>(chosen, k, sigmoid, normalize, row, shares);
-        float mean = 0.0f;
-        for (int64_t j = 0; j < k; ++j) mean += shares[j] * dy[j];
-        mean /= divisor;
-        for (int64_t at = 0; at < k; at += Vec::lanes) {
-          Vec share = Vec::load(shares + at) / Vec(divisor) * Vec(scale);
-          if (sigmoid) share = share * sigmoid_of(Vec(0.0f) - Vec::load(chosen + at));
-          share.store(shares + at);
-        }
-
+        // A vector of a few choices takes longer to gather than they take one by one.
+        const Slopes slopes =
+            k <= 3 ? share_out<simd::Scalar::Vec>(logits, ids, dy, k, sigmoid, normalize, scale,
+                                                  row, chosen, shares)
+                   : share_out<Vec>(logits, ids, dy, k, sigmoid, normalize, scale, row, chosen,
+                                    shares);
         for (int64_t at = 0; dense && at < experts; at += Vec::lanes) {
-          (Vec::load(sums + at) * Vec(-mean * scale / divisor)).store(sums + at);
+          (Vec::load(sums + at) * Vec(slopes.spread)).store(sums + at);
         }
         // An expert may be listed twice, so its terms are added up before they are rounded.
-        const float taken = normalize ? mean : 0.0f;
+        const float taken = normalize ? slopes.mean : 0.0f;
         for (int64_t j = 0; j < k; ++j) sums[ids[j]] += shares[j] * (dy[j] - taken);
         if (dense) {
           simd::for_each<Vec>(
