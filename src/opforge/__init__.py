@@ -39,7 +39,7 @@ from opforge.version import __version__ as __version__
 if TYPE_CHECKING:
     from opforge.frameworks.blocks import policy, trace
     from opforge.frameworks.package import export, load, which
-    from opforge.frameworks.transformers import accelerate
+    from opforge.models import accelerate
     from opforge.runtime.registry import register
     from opforge.runtime.selection import cache_info
 
@@ -85,7 +85,7 @@ __all__ = [
 
 # Imported on first use, so that an op.py and the command line pay only for the contract.
 _LAZY = {
-    "accelerate": "frameworks.transformers",
+    "accelerate": "models",
     "cache_info": "runtime.selection",
     "export": "frameworks.package",
     "load": "frameworks.package",

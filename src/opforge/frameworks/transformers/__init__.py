@@ -1,5 +1,1 @@
-"""Speeds up Hugging Face models with the built-in library."""
-
-from opforge.frameworks.transformers.patching import Acceleration, accelerate
-
-__all__ = ["Acceleration", "accelerate"]
+"""The names that models pickled with the first release hold. `accelerate` is in opforge.models."""

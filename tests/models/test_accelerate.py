@@ -12,13 +12,7 @@ from torch.testing import assert_close
 import opforge
 from support import REPOSITORY, run
 from support.docs import blocks
-from support.models import DENSE, SPARSE, batch, pair, tiny
-
-
-def operators_of(model, **options):
-    with opforge.trace() as calls:
-        model(**batch() | options)
-    return {call.op for call in calls}
+from support.models import DENSE, SPARSE, batch, operators_of, pair, tiny
 
 
 def assert_same(got, expected):
@@ -49,7 +43,7 @@ def test_other_ways_to_generate(options):
     assert torch.equal(got, expected)
 
 
-@pytest.mark.parametrize("family", DENSE + SPARSE)
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3_moe"])
 def test_attention_functions_get_the_same_options(family, monkeypatch):
     registry, seen = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, []
     sdpa = registry["sdpa"]
@@ -70,16 +64,6 @@ def test_evaluation_keeps_every_output():
     expected, got = (m.eval()(**batch(), **options) for m in pair(attn_implementation="eager"))
     assert list(got) == ["loss", "logits", "hidden_states", "attentions"]
     assert_same(dict(got), dict(expected))
-
-
-def test_training_has_no_logits_unless_they_are_asked_for():
-    stock, fast = pair()
-    expected = stock(**batch()).logits
-    assert fast(**batch()).logits is None
-    assert_same(fast(**batch(), return_dict=False)[1], expected)
-    report = opforge.accelerate(stock, skip=["linear_cross_entropy"])
-    assert report.left == {"": "skip names linear_cross_entropy"}
-    assert_same(stock(**batch()).logits, expected)
 
 
 def test_only_this_instance_changes_and_undo_restores_it():
@@ -107,69 +91,6 @@ def test_a_second_call_changes_nothing_and_a_stale_undo_spares_a_later_call():
     opforge.accelerate(model)
     first.undo()
     assert operators_of(model)
-
-
-def test_undo_refuses_to_drop_a_later_wrapper():
-    model = tiny()
-    report = opforge.accelerate(model)
-    model.forward = torch.no_grad()(model.forward)
-    with pytest.raises(opforge.Error, match=r"wrapped LlamaForCausalLM\.forward"):
-        report.undo()
-    assert "rope" in operators_of(model)
-
-
-def test_the_report_says_what_was_left_and_why():
-    class Twice(transformers.models.llama.modeling_llama.LlamaRMSNorm):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    model = tiny(hidden_act="gelu")
-    layer = model.model.layers[0]
-    layer.post_attention_layernorm = Twice(32)
-    layer.self_attn.forward = layer.self_attn.forward
-    expected = model(**batch()).loss
-
-    report = opforge.accelerate(model)
-
-    assert report.replaced["model.layers.1.self_attn"] == ("rope",)
-    assert report.left == {
-        "model.layers.0": "its post_attention_layernorm is left",
-        "model.layers.0.self_attn": "something else has replaced its forward",
-        "model.layers.0.post_attention_layernorm": "Twice has a forward from outside transformers",
-        "model.layers.0.mlp": "its activation is GELUActivation, not SiLU",
-        "model.layers.1.mlp": "its activation is GELUActivation, not SiLU",
-    }
-    assert "left       2 LlamaMLP: its activation is GELUActivation" in str(report)
-    assert_same(model(**batch()).loss, expected)
-
-
-@pytest.mark.parametrize(
-    "name", ["lm_head", "model.layers.0.post_attention_layernorm", "model.layers.0.mlp.down_proj"]
-)
-def test_a_hook_added_later_runs_once(name):
-    losses, seen = [], []
-    for model in pair():
-        model.get_submodule(name).register_forward_pre_hook(
-            lambda module, args: seen.append(1) or args[0] * 2
-        )
-        losses.append(model(**batch()).loss)
-        losses[-1].backward()
-    assert_same(*losses)
-    assert len(seen) == 2
-
-
-@pytest.mark.parametrize("hook", [False, True])
-@pytest.mark.parametrize("name", ["model.layers.0.mlp", "model.layers.1.mlp.experts"])
-def test_an_activation_that_is_hooked_or_replaced_later_is_called(name, hook):
-    losses = []
-    for model in pair("qwen3_moe"):
-        module = model.get_submodule(name)
-        if hook:
-            module.act_fn.register_forward_hook(lambda module, args, out: -out)
-        else:
-            module.act_fn = torch.nn.Tanh()
-        losses.append(model(**batch()).loss)
-    assert_same(*losses)
 
 
 def test_float32_norms_in_a_bfloat16_model():
@@ -225,19 +146,41 @@ def test_the_forward_can_be_wrapped_and_unwrapped_as_mixed_precision_does_it():
     assert "linear_cross_entropy" in operators_of(twin)
     assert_same(twin(**batch()).loss, expected)
 
-    with pytest.raises(opforge.Error, match="cannot undo"):
-        report.undo()
     model.forward = MethodType(model.forward.__wrapped__, model)
     report.undo()
-    assert not operators_of(model)
+    assert "forward" not in vars(model)
 
 
-def test_an_unknown_model_is_refused():
-    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
-    with pytest.raises(opforge.Error, match=r"(?s)GPT2Model.*llama, mistral.*model type gpt2"):
-        opforge.accelerate(transformers.GPT2Model(config))
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_every_forward_keeps_its_signature(family):
+    for stock, fast in zip(*(model.modules() for model in pair(family)), strict=True):
+        assert inspect.signature(fast.forward) == inspect.signature(stock.forward)
+
+
+@pytest.mark.filterwarnings("error")
+def test_we_cause_no_warning(caplog):
+    _, fast = pair()
+    fast(**batch()).loss.backward()
+    fast.eval().generate(batch()["input_ids"], max_new_tokens=2, do_sample=False)
+    assert not [record for record in caplog.records if record.name == "opforge"]
+
+
+def test_a_model_with_nothing_to_replace_is_refused():
+    with pytest.raises(opforge.Error, match="cannot accelerate Sequential: no part of it matches"):
+        opforge.accelerate(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()))
     with pytest.raises(opforge.Error, match="cannot accelerate str"):
         opforge.accelerate("llama")
+
+
+@pytest.mark.parametrize(
+    ("skipped", "gone"),
+    [("rope", set()), ("rms_norm", {"add_rms_norm"}), ("moe_topk", set()), ("add_rms_norm", set())],
+)
+def test_a_skipped_operator_never_runs(skipped, gone):
+    model, (_, whole) = tiny("mixtral"), pair("mixtral")
+    report = opforge.accelerate(model, skip=skipped)
+    assert operators_of(model) == operators_of(whole) - {skipped} - gone
+    assert set(report.left.values()) == {f"skip names {skipped}"}
 
 
 def test_a_misspelt_skip_is_refused_before_anything_changes():

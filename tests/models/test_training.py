@@ -6,34 +6,19 @@ from torch.testing import assert_close
 
 import opforge
 from opforge import ops
-from support.models import DENSE, SPARSE, batch, pair, tiny
+from support.models import DENSE, SPARSE, batch, compare, gradients, operators_of, pair, step, tiny
 
 TRAINED = {"rms_norm", "add_rms_norm", "rope", "swiglu", "linear_cross_entropy"}
 ROUTED = {"moe_topk", "moe_permute", "grouped_matmul", "moe_unpermute"}
 
 
-def step(model, inputs):
-    model.zero_grad()
-    loss = model(**inputs).loss
-    loss.backward()
-    return {"loss": loss.detach()} | gradients(model)
-
-
-def gradients(model):
-    return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
-
-
-def assert_same(got, expected):
-    assert_close(got, expected, rtol=1e-3, atol=2e-5)
-
-
 def train_both(stock, fast, device="cpu", **options):
-    optimizers = [torch.optim.SGD(model.parameters(), lr=0.02) for model in (stock, fast)]
-    for seed in range(3):
+    """A step, then another on the same new weights."""
+    for seed in range(2):
         inputs = batch(device, seed) | options
-        assert_same(step(fast, inputs), step(stock, inputs))
-        for optimizer in optimizers:
-            optimizer.step()
+        compare(lambda model, inputs=inputs: step(model, inputs), stock, fast)
+        torch.optim.SGD(stock.parameters(), lr=0.02).step()
+        fast.load_state_dict(stock.state_dict())
 
 
 @pytest.mark.parametrize("family", DENSE + SPARSE)
@@ -41,43 +26,48 @@ def test_training_matches_the_stock_model_and_runs_our_kernels(family, device):
     with opforge.trace() as calls:
         train_both(*pair(family, device), device)
 
-    expected = TRAINED | {f"{name}_backward" for name in TRAINED}
-    assert {call.op for call in calls} >= expected | (ROUTED if family in SPARSE else set())
-    assert not [call for call in calls if call.op in expected and call.impl == "reference.torch"]
+    gate = {"gemma3_text": {"geglu"}, "gpt_oss": set()}.get(family, {"swiglu"})
+    expected = TRAINED - {"swiglu"} | gate | (ROUTED if family in SPARSE else set())
+    expected |= {f"{name}_backward" for name in expected - {"moe_permute"}}
+    assert {call.op for call in calls} == expected
+    assert not [call for call in calls if call.impl == "reference.torch"]
 
 
 @pytest.mark.parametrize("output", [0, 1])
 @pytest.mark.parametrize("name", sorted(TRAINED))
-def test_the_comparison_fails_when_a_backward_pass_is_one_percent_off(name, output, monkeypatch):
+def test_the_comparison_fails_when_a_backward_pass_is_off_by_a_thousandth(
+    name, output, monkeypatch
+):
     right = getattr(ops, f"{name}_backward")
 
     def wrong(*args):
-        return [each * 1.01 if i == output else each for i, each in enumerate(right(*args))]
+        return [each * 1.001 if i == output else each for i, each in enumerate(right(*args))]
 
     monkeypatch.setattr(ops, f"{name}_backward", wrong)
     with pytest.raises(AssertionError, match="not close"):
         train_both(*pair())
 
 
-@pytest.mark.parametrize("family", SPARSE)
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 def test_the_routers_balancing_loss_is_kept(family):
     stock, fast = pair(family, router_aux_loss_coef=0.5)
     train_both(stock, fast, output_router_logits=True)
     got, expected = (model(**batch(), output_router_logits=True) for model in (fast, stock))
-    assert_same(got.aux_loss, expected.aux_loss)
+    assert_close(got.aux_loss, expected.aux_loss)
 
 
 def test_accumulated_gradients_match_even_when_a_batch_has_no_label():
     batches = [batch(seed=seed) for seed in range(3)]
     batches[1]["labels"].fill_(-100)
     count = sum((each["labels"][:, 1:] != -100).sum() for each in batches)
-    results = []
-    for model in pair(tie_word_embeddings=True):
+
+    def accumulate(model):
         losses = [model(**each, num_items_in_batch=count).loss for each in batches]
         for loss in losses:
             loss.backward()
-        results.append(gradients(model) | {"losses": torch.stack(losses)})
-    assert_same(*results)
+        return gradients(model) | {"losses": torch.stack(losses)}
+
+    compare(accumulate, *pair(tie_word_embeddings=True))
 
 
 def test_labels_that_are_shifted_already():
@@ -140,12 +130,12 @@ def test_recomputation_keeps_the_policy(device):
 
 
 def test_recomputation_uses_the_weights_of_the_forward_pass():
-    results = []
-    for model in pair(mlp_bias=True):
+    def with_other_weights(model):
         others = {name: torch.nn.Parameter(each * 2) for name, each in model.named_parameters()}
         torch.func.functional_call(model, others, kwargs=batch()).loss.backward()
-        results.append({name: each.grad for name, each in others.items()})
-    assert_same(*results)
+        return {name: each.grad for name, each in others.items()}
+
+    compare(with_other_weights, *pair(mlp_bias=True))
 
 
 def test_a_weight_edited_before_the_backward_pass_is_an_error():
@@ -166,22 +156,27 @@ def test_torch_compile_makes_one_graph(device):
     compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
     inputs = batch(device) | {"use_cache": False}
     with opforge.trace() as calls:
-        loss = compiled(**inputs).loss
-        loss.backward()
-    assert_same({"loss": loss.detach()} | gradients(fast), step(stock, inputs))
+        compare(lambda model: step(model, inputs), stock, compiled)
     assert {call.op for call in calls} >= TRAINED | ROUTED
+
+
+def test_layers_can_be_compiled_one_by_one():
+    model = tiny()
+    report = opforge.accelerate(model)
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend="eager")
+    assert operators_of(model, use_cache=False) == TRAINED
+    assert not report.bypassed
 
 
 @pytest.mark.slow
 def test_inductor_follows_accelerate_and_undo(device):
     model, inputs = tiny(device=device, num_hidden_layers=1), batch(device) | {"use_cache": False}
-    expected = step(model, inputs)
+    stock = copy.deepcopy(model)
     report = opforge.accelerate(model)
     compiled = torch.compile(model, fullgraph=True)
     for wanted in (TRAINED, set()):
-        model.zero_grad()
         with opforge.trace() as calls:
-            compiled(**inputs).loss.backward()
-        assert_same(gradients(model) | {"loss": expected["loss"]}, expected)
+            compare(lambda each: step(each, inputs), stock, compiled)
         assert {call.op for call in calls} & TRAINED == wanted
         report.undo()

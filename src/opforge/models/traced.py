@@ -1,0 +1,126 @@
+"""Proofs by tracing: of a whole forward, or of the plain functions that it calls."""
+
+from collections.abc import Callable, Collection
+from types import FunctionType
+from typing import Any
+
+from opforge.models import hub
+from opforge.models.patterns import Fusion
+from opforge.models.plans import Flag, Proof
+from opforge.models.rewrite import place_fusions, rewrite
+from opforge.models.tracing import bytecode, origins
+from opforge.models.tracing.graph import Node, Unproved
+from opforge.models.tracing.program import Program
+from opforge.models.tracing.trace import look_inside, trace
+
+_NO_MATCH = "computes nothing that the library has an operator for"
+_UNUSED = "its code has not called the function that was replaced"
+
+
+class Skipped(Unproved):
+    """It matches, but the user asked for that operator not to be used."""
+
+
+def refuse_skipped(operators: Collection[str], skip: Collection[str]) -> None:
+    for name in sorted(set(operators).intersection(skip)):
+        raise Skipped(f"skip names {name}")
+
+
+def prove_function(
+    program: Program, function: FunctionType, module: Any, skip: Collection[str], declined: Flag
+) -> Proof:
+    """For a method of the module, or for a plain function if that is None."""
+    graphs = trace(program, function, module)
+    doubts: list[Unproved] = []
+    children: dict[Node, tuple[Any, dict[str, bool]]] = {}
+
+    def inside(call: Node) -> Any:
+        if call not in children:
+            with program.trial() as guards:
+                try:
+                    children[call] = look_inside(program, call), guards
+                except Unproved as reason:
+                    children[call] = None, guards
+                    doubts.append(Unproved(f"calls {call.target[5:]}, which {reason}"))
+        return children[call][0]
+
+    def wanted(fusion: Fusion) -> bool:
+        try:
+            refuse_skipped(fusion.operators, skip)
+        except Skipped as reason:
+            doubts.insert(0, reason)
+            return False
+        return True
+
+    placed = [place_fusions(graph, inside, wanted) for graph in graphs]
+    fusions = [each for group in placed for each in group]
+    bypassed = [call for each in fusions for call in each.replaced if call in children]
+    # Without a fusion, what stood in the way is guarded, so that its removal is noticed.
+    for call in bypassed if fusions else children:
+        program.guards |= children[call][1]
+    if not fusions:
+        raise doubts[0] if doubts else Unproved(_NO_MATCH)
+    if module is not None:
+        hub.require_no_other_kernel(program, module, None)
+    forward = rewrite(program, function, list(zip(graphs, placed, strict=True)), declined.set)
+    operators = tuple(dict.fromkeys(each.fusion.operators[0] for each in reversed(fusions)))
+    return Proof(forward, operators, declined, absorbed=tuple(c.target[5:] for c in bypassed))
+
+
+def prove_forward(program: Program, module: Any, skip: Collection[str]) -> Proof:
+    forward = type(module).forward
+    proof = prove_function(program, origins.undecorated(forward), module, skip, Flag())
+    decorated = origins.redecorated(forward, proof.forward)
+    return Proof(decorated, proof.operators, proof.declined, absorbed=proof.absorbed)
+
+
+def prove_callees(program: Program, module: Any, skip: Collection[str]) -> Proof:
+    """The forward's own code, with globals in which its rotary function, say, is another."""
+    forward = type(module).forward
+    core, declined, used = origins.undecorated(forward), Flag(), Flag()
+    scope: dict[str, Any] = {"__builtins__": core.__builtins__}
+    proofs: list[Proof] = []
+    doubts: list[Unproved] = []
+    obstacles: dict[str, bool] = {}
+    for name in dict.fromkeys(chain[0] for chain in bytecode.global_chains(core.__code__)):
+        path, value = program.global_of(core, name)
+        if name not in core.__globals__:
+            continue
+        program.pin(path, value)
+        scope[name] = value
+        function = origins.swappable_function(value) or value
+        if not isinstance(function, FunctionType) or origins.comes_from(function, "torch"):
+            continue
+        try:
+            with program.trial() as guards:
+                if function is not value:
+                    hub.require_no_other_kernel(program, module, value)
+                proofs.append(prove_function(program, function, None, skip, declined))
+            program.guards |= guards
+            scope[name] = _noting(used, proofs[-1].forward)
+        except Unproved as reason:
+            if isinstance(reason, Skipped):
+                doubts.append(reason)
+            elif "rot" in name or "rope" in name:  # The name decides only what is reported.
+                doubts.append(Unproved(f"calls {name}, which {reason}"))
+                obstacles |= guards
+    if not proofs:
+        program.guards |= obstacles
+        raise doubts[0] if doubts else Unproved()
+    if bytecode.uses_its_globals_whole(core.__code__):
+        raise Unproved("changes or searches its globals")
+    program.pin(f"{program.name(core)}.__code__", core.__code__)
+    twin = origins.copy_of(core, scope, core.__closure__)
+    twin.__code__ = core.__code__.replace()  # torch.compile keeps its graphs on the code object.
+    operators = tuple(dict.fromkeys(name for proof in proofs for name in proof.operators))
+    return Proof(origins.redecorated(forward, twin), operators, declined, used, _UNUSED)
+
+
+def _noting(flag: Flag, function: Callable[..., Any]) -> Callable[..., Any]:
+    note = flag.set
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return function(*args, **kwargs)
+
+    return noted

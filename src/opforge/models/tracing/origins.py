@@ -1,0 +1,90 @@
+"""Whose code a function is, and how a library's decorators wrap it."""
+
+import os
+import sys
+from types import BuiltinFunctionType, CellType, FunctionType
+from typing import Any
+
+from opforge.models.tracing.bytecode import global_chains
+from opforge.models.tracing.graph import Unproved
+from opforge.models.tracing.program import Program, attribute
+
+_LIBRARIES = ("torch", "transformers", "kernels")
+
+
+def comes_from(value: Any, *packages: str) -> bool:
+    """A function is judged by its file, since functools.wraps copies its name and module."""
+    if isinstance(value, FunctionType):
+        files = (getattr(sys.modules.get(package), "__file__", None) for package in packages)
+        folders = tuple(os.path.dirname(file) + os.sep for file in files if file)
+        return value.__code__.co_filename.startswith(folders)
+    named = value if isinstance(value, type | BuiltinFunctionType) else type(value)
+    return (named.__module__ or "").partition(".")[0] in packages
+
+
+def _inner(function: FunctionType) -> FunctionType | None:
+    inner = getattr(function, "__wrapped__", None)
+    if isinstance(inner, FunctionType) and comes_from(function, *_LIBRARIES):
+        return inner if any(_holds(cell, inner) for cell in function.__closure__ or ()) else None
+    return None
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:
+        return False
+
+
+def undecorated(function: FunctionType) -> FunctionType:
+    """The function inside the decorators of PyTorch and transformers."""
+    inner = _inner(function)
+    return undecorated(inner) if inner else function
+
+
+def redecorated(function: FunctionType, core: Any) -> Any:
+    """A copy of those decorators round another function, so that they still run as they are."""
+    if (inner := _inner(function)) is None:
+        return core
+    replaced = CellType(redecorated(inner, core))
+    cells = tuple(replaced if _holds(cell, inner) else cell for cell in function.__closure__ or ())
+    return copy_of(function, function.__globals__, cells)
+
+
+def copy_of(function: FunctionType, scope: dict[str, Any], cells: Any) -> FunctionType:
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def swappable_function(value: Any) -> FunctionType | None:
+    """The plain function inside what the kernels package makes of one that it may swap."""
+    forward = getattr(type(value), "forward", None)
+    if not (hasattr(type(value), "kernel_layer_name") and comes_from(forward, "kernels")):
+        return None
+    assert isinstance(forward, FunctionType)
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    inner = cells["func"].cell_contents if "func" in cells else None
+    return inner if isinstance(inner, FunctionType) else None
+
+
+def require_unpatched(program: Program, function: Any, depth: int = 2) -> None:
+    """Guard that a function of transformers or PyTorch, and all that it names, is their own."""
+    if not comes_from(function, *_LIBRARIES, "builtins", "math"):
+        name = getattr(getattr(function, "__code__", None), "co_name", type(function).__name__)
+        raise Unproved(f"runs {name}, which is not transformers' own")
+    if not (depth and isinstance(function, FunctionType) and comes_from(function, "transformers")):
+        return
+    function = undecorated(function)
+    program.pin(f"{program.name(function)}.__code__", function.__code__)
+    for name, *attributes in global_chains(function.__code__):
+        if name not in function.__globals__:
+            continue
+        path, value = program.global_of(function, name)
+        while attributes and isinstance(value, type(sys)) and hasattr(value, attributes[0]):
+            program.pin(path, value)
+            path = attribute(program.name(value), attributes[0])
+            value = getattr(value, attributes.pop(0))
+        if callable(value):
+            program.pin(path, value)
+            require_unpatched(program, value, depth - 1)
