@@ -142,10 +142,15 @@ def test_a_needed_library_wants_no_headers_in_a_slim_image(scaffold, tmp_path, s
     library = build(answering(scaffold, "#include <slim.h>", "slim()")).path
     shutil.rmtree(sdk / "include")
     (sdk / "lib/libslim.so").unlink()
-    slim()
+    folder, cpu = open_project(scaffold).operator("scale_add"), platforms.get("cpu")
 
-    assert find(scaffold) == library
+    for _ in ("with a compiler", "without"):
+        assert why_unavailable(folder, cpu, None) is None
+        assert find(scaffold) == library
+        slim()
     assert answer(scaffold) == 5
+    (sdk / "lib/libslim.so.1").unlink()
+    assert "has no libslim.so.1" in why_unavailable(folder, cpu, None)
 
 
 @pytest.mark.parametrize("change", ["edited", "removed", "shadowed", "edited outside"])

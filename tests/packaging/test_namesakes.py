@@ -113,6 +113,18 @@ def test_a_wheel_is_not_given_anothers_library_for_one_that_is_missing(make, tmp
         ask(linking)
 
 
+def test_a_needed_library_that_was_installed_again_is_an_error(scaffold, name, monkeypatch):
+    settings = f'build.needs = ["sdk"]\ndeps.sdk.library = "lib{name}.so"'
+    write(answering(scaffold, "int k();", "k()"), {"pyproject.toml": f"[tool.opforge]\n{settings}"})
+    library, soname = scaffold.parent / f"sdk/lib{name}.so", f"-Wl,-soname,lib{name}.so"
+    monkeypatch.setenv("SDK_HOME", str(native(library, gives(1), soname).parent))
+    assert ask(open_project(scaffold)) == 1
+    native(library, gives(2), soname)
+
+    with pytest.raises(BuildError, match="has changed"):
+        ask(open_project(scaffold))
+
+
 def test_a_real_kernel_runs_with_its_own_library(make, name, scaffold):
     ask(open_project(make("first", gives(1))))
     native(scaffold / f"lib/lib{name}.so", gives(2))

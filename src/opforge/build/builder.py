@@ -81,7 +81,8 @@ class Builder:
     def for_device(self, request: Request, arch: str | None) -> Outcome:
         """A library that runs on this architecture: any in the cache that does, else a new one.
 
-        Raises Unavailable if it cannot be built here, unless building is forbidden anyway.
+        Raises Unavailable if it cannot be built here. Where building is forbidden, an absent
+        compiler is expected, and is no excuse for running something else.
         """
         platform = request.platform
         declared = parse_archs(platform, request.options.archs)
@@ -96,28 +97,23 @@ class Builder:
 
         archs = declared or parse_archs(platform, [arch] if arch else [])
         try:
-            self.compiler(platform)
+            recipe = self._recipe(request, archs)
         except Unavailable as absence:
             try:
-                return self._without_compiler(request, archs, serves, absence)
+                return self._as_built(request, archs, serves, absence)
             except Unavailable as reason:
-                if process.may_compile():
+                if process.may_compile() or platform.name in self._compilers:
                     raise
                 raise _forbidden(request, archs, str(reason)) from None
         # With the device unknown, only the default architectures are known to suit it.
-        return self._obtain(request, archs, serves if arch else lambda built: False)
+        return self._obtain(recipe, serves) if arch else self.make(recipe)
 
-    def why_unavailable(self, request: Request) -> str | None:
-        """What this machine lacks in order to have the library, found without building."""
+    def check(self, request: Request) -> Path | None:
+        """None if it can be built, else a cached library. Raises Unavailable if neither holds."""
         try:
-            try:
-                self.compiler(request.platform)
-            except Unavailable as absence:
-                self._without_compiler(request, (), lambda built: True, absence)
-            else:
-                self._recipe(request, parse_archs(request.platform, request.options.archs))
-        except Unavailable as reason:
-            return str(reason)
+            self._recipe(request, parse_archs(request.platform, request.options.archs))
+        except Unavailable as absence:
+            return self._as_built(request, (), lambda built: True, absence).path
         return None
 
     def _for_project(self, request: Request, archs: Sequence[str], exact: bool) -> Outcome:
@@ -129,29 +125,30 @@ class Builder:
         except Unavailable as absence:
             if exact:
                 raise
-            return self._without_compiler(
+            return self._as_built(
                 request, named, lambda built: not named or built == named, absence
             )
         if exact or named:
             return self.make(self._recipe(request, named))
-        return self._obtain(request, (), set(compiler.default_archs).issubset)
+        return self._obtain(self._recipe(request, ()), set(compiler.default_archs).issubset)
 
     def _recipe(self, request: Request, archs: Archs) -> Recipe:
         compiler = self.compiler(request.platform)
         dependencies = _dependencies(request)
         return make_recipe(request, compiler, archs or compiler.default_archs, dependencies)
 
-    def _obtain(self, request: Request, archs: Archs, serves: Callable[[Archs], bool]) -> Outcome:
-        recipe = self._recipe(request, archs)
+    def _obtain(self, recipe: Recipe, serves: Callable[[Archs], bool]) -> Outcome:
+        request = recipe.request
         others = _candidates(request, recipe.archs, serves) if recipe.archs else []
         for built in dict.fromkeys(entry.variant.archs for entry in others):
             if library := self._recipe(request, built).slot.library():
                 return _cached(request, library, built)
         return self.make(recipe)
 
-    def _without_compiler(
+    def _as_built(
         self, request: Request, archs: Archs, serves: Callable[[Archs], bool], absence: Unavailable
     ) -> Outcome:
+        """A cached library, where the compiler or a dependency's headers are absent."""
         faults = []
         for entry in _candidates(request, archs, serves):
             if (fault := entry.fault(has_compiler=False)) is None:

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 INCLUDE = Path(__file__).resolve().parents[1] / "include"
 DEPFILE, OBJECT, LIBRARY = "kernel.d", "kernel.o", "kernel.so"
-TRACE = "-Wl,--trace,--trace"
-"""Has the linker list what it reads. Twice adds the members of thin archives."""
 
 _COMPILER_VARIABLES = (
     *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH"),
@@ -141,7 +139,7 @@ def make_recipe(
         ),
         link=(
             *platform.link_command(toolchain, archs),
-            *(TRACE, OBJECT, "-o", LIBRARY),
+            *(OBJECT, "-o", LIBRARY),
             *(f for link in library_links for f in (f"-L{link}", f"-Wl,-rpath,$ORIGIN/{link}")),
             *(f"-l{library}" for library in libraries),
             *options.link_flags,

@@ -10,6 +10,7 @@ from typing import Any
 from opforge.platforms import system
 from opforge.platforms.base import (
     COMPILE_FLAGS,
+    TRACE,
     Device,
     Environment,
     Finding,
@@ -79,7 +80,7 @@ class Ascend(SdkPlatform):
     def link_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
         # The compiler's own driver must link, since it adds the code that launches kernels.
         arch = f"--npu-arch={self.only_arch(archs)}"
-        return [*toolchain.compiler, "-shared", "-fPIC", arch, "-Wl,--as-needed"]
+        return [*toolchain.compiler, "-shared", "-fPIC", arch, "-Wl,--as-needed", TRACE]
 
     def runtime_libraries(self, toolchain: Toolchain) -> list[str]:
         assert toolchain.home is not None

@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 from opforge.platforms.tools import QUICK_S, ToolFailure
 
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden")
-LINK_FLAGS = ("-shared", "-Wl,--no-undefined", "-Wl,--as-needed", "-Wl,--exclude-libs,ALL")
+TRACE = "-Wl,--trace,--trace"
+"""Has the linker list what it reads, for the cache. Twice adds the members of thin archives."""
+LINK_FLAGS = ("-shared", "-Wl,--no-undefined", "-Wl,--as-needed", "-Wl,--exclude-libs,ALL", TRACE)
 
 
 @dataclass(frozen=True)

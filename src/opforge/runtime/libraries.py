@@ -50,9 +50,12 @@ def why_unavailable(folder: OperatorFolder, platform: Platform, source: Path | N
     try:
         if _from_wheel(folder, platform, None, source):
             return None
+        request = Request(folder, platform, source)
+        if cached := Builder().check(request):
+            _preload_needs(request, cached)
     except Unavailable as reason:
         return str(reason)
-    return Builder().why_unavailable(Request(folder, platform, source))
+    return None
 
 
 def _from_wheel(

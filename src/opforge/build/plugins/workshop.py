@@ -7,9 +7,10 @@ from pathlib import Path
 from opforge.build.jobs import free_memory_bytes, job_count
 from opforge.build.plugins.installation import Installation
 from opforge.build.plugins.settings import Plugin
-from opforge.build.recipe import TRACE, Compiler
+from opforge.build.recipe import Compiler
 from opforge.build.scratch import Scratch
 from opforge.build.witness import Witness
+from opforge.platforms.base import TRACE
 
 PROJECT, MINDSPORE, SHADOW = "_project", "_mindspore", "_shadow"
 OPTIMISATION = "-O1"
