@@ -31,6 +31,10 @@ struct Avx2 {
                                                0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF);
       return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(narrow), spread));
     }
+    OPFORGE_AVX2 static Vec load(const int8_t* address) {
+      const __m128i narrow = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(address));
+      return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(narrow));
+    }
 
     OPFORGE_AVX2 void store(float* address) const { _mm256_storeu_ps(address, value); }
     OPFORGE_AVX2 void store(half* address) const {

@@ -27,6 +27,10 @@ struct Avx512 {
       const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(address));
       return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(narrow), 16));
     }
+    OPFORGE_AVX512 static Vec load(const int8_t* address) {
+      const __m128i narrow = _mm_loadu_si128(reinterpret_cast<const __m128i*>(address));
+      return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(narrow));
+    }
 
     OPFORGE_AVX512 void store(float* address) const { _mm512_storeu_ps(address, value); }
     OPFORGE_AVX512 void store(half* address) const {

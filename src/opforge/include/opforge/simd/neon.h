@@ -19,6 +19,12 @@ struct Neon {
       return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&address->bits)));
     }
     static Vec load(const bfloat16* address) { return widened(vld1_u16(&address->bits)); }
+    static Vec load(const int8_t* address) {
+      int32_t four;
+      __builtin_memcpy(&four, address, sizeof four);
+      const int16x8_t wider = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)));
+      return vcvtq_f32_s32(vmovl_s16(vget_low_s16(wider)));
+    }
 
     void store(float* address) const { vst1q_f32(address, value); }
     void store(half* address) const {

@@ -12,7 +12,7 @@ struct Scalar {
 
     explicit Vec(float each) : value(each) {}
 
-    // T is float, half or bfloat16, and the address needs no alignment beyond T's.
+    // T is float, half or bfloat16, or for a load int8_t. The address needs only T's alignment.
     template <typename T>
     static Vec load(const T* address) {
       return Vec(*address);
