@@ -37,14 +37,16 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def require_no_other_kernel(program: Program, module: Any, function: Any) -> None:
+def require_no_other_kernel(
+    program: Program, module: Any, function: Any, path: str = "self"
+) -> None:
     """Guard the module's own copy of a swappable function, or of all if `function` is None."""
     if function is not None:
         program.pin(f"{program.name(type(function))}.forward", type(function).forward)
         _require_unswapped(program, function, program.name(function))
     for name, copy in module.__dict__.get("_kernel_funcs", {}).items():
         if function is None or type(copy) is type(function):
-            _require_unswapped(program, copy, f"self._kernel_funcs[{name!r}]")
+            _require_unswapped(program, copy, f"{path}._kernel_funcs[{name!r}]")
 
 
 def _require_unswapped(program: Program, function: Any, path: str) -> None:

@@ -16,7 +16,7 @@ from opforge.runtime import scope
 
 def match_gate(node: Node, search: Search) -> Fusion | None:
     for activated, up in either_order(node, "mul"):
-        if isinstance(up, Node) and (found := _activation(activated, search)):
+        if isinstance(up, Node) and (found := find_activation(activated, search)):
             gate, kind = found
             operator = "swiglu" if kind == "silu" else "geglu"
             return Fusion((operator,), (node,), gated, (gate, up, kind))
@@ -32,11 +32,11 @@ def match_gate_and_projection(node: Node, search: Search) -> Fusion | None:
     return None
 
 
-def _activation(node: Any, search: Search) -> tuple[Node, str] | None:
+def find_activation(node: Any, search: Search) -> tuple[Node, str] | None:
     """What is activated, and by "silu" or which approximation of GELU."""
     match node:
         case Node("module", [child, x]) if next(child.parameters(), None) is None:
-            found = _activation(search.inside(node), search)
+            found = find_activation(search.inside(node), search)
             return found if found and found[0] is x else None
         case Node("silu", [x]):
             return x, "silu"

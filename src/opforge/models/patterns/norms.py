@@ -21,7 +21,7 @@ from opforge.models.patterns.fusion import (
 from opforge.models.tracing.graph import Node
 
 
-class _Norm(NamedTuple):
+class NormMatch(NamedTuple):
     x: Node
     eps: float
     centred: bool
@@ -36,7 +36,7 @@ class _Norm(NamedTuple):
 
 
 def match_norm(node: Node, search: Search) -> Fusion | None:
-    norm = _norm(node)
+    norm = find_norm(node)
     if norm is None or not (result := dtype_sources(node, (norm.x, norm.weight, norm.bias))):
         return None
     shared = (norm.eps, norm.width, result, norm.upcast)
@@ -53,7 +53,7 @@ def match_sum_and_norm(node: Node, search: Search) -> Fusion | None:
         case Node("module", [child, Node("add", [Node() as a, Node() as b]) as total]):
             if next(child.children(), None) is not None or isinstance(child, torch.nn.Linear):
                 return None
-            norm = _norm(result := search.inside(node))
+            norm = find_norm(result := search.inside(node))
         case _:
             return None
     if norm is None or norm.x is not total or norm.centred or norm.weight is None:
@@ -67,7 +67,7 @@ def match_sum_and_norm(node: Node, search: Search) -> Fusion | None:
 _AS_X = ((0,), (1,), (0, 1))
 
 
-def _norm(node: Any) -> _Norm | None:
+def find_norm(node: Any) -> NormMatch | None:
     node = before_casts(node)
     for scaled, bias in either_order(node, "add"):
         norm = _scaled(before_casts(scaled))
@@ -76,7 +76,7 @@ def _norm(node: Any) -> _Norm | None:
     return _scaled(node)
 
 
-def _scaled(node: Any) -> _Norm | None:
+def _scaled(node: Any) -> NormMatch | None:
     for normalised, factor in either_order(node, "mul"):
         norm, (weight, offset) = _normalised(before_casts(normalised)), _weight(factor)
         if norm is None or weight is None or norm.weight or norm.bias or (offset and norm.centred):
@@ -98,7 +98,7 @@ def _is_vector(node: Any) -> bool:
     return isinstance(node, Node) and node.op in ("state", "input")
 
 
-def _normalised(node: Any) -> _Norm | None:
+def _normalised(node: Any) -> NormMatch | None:
     match node:
         case Node("rms_norm", [x, shape, weight, float(eps)]):
             return _built_in(x, shape, weight, None, eps, centred=False)
@@ -115,7 +115,7 @@ def _normalised(node: Any) -> _Norm | None:
 
 def _built_in(
     x: Any, shape: Any, weight: Any, bias: Any, eps: float, centred: bool
-) -> _Norm | None:
+) -> NormMatch | None:
     source, weight, bias = map(before_upcast, (x, weight, bias))
     width: int | None
     match shape:
@@ -127,10 +127,10 @@ def _built_in(
             width = None
         case _:
             return None
-    return _Norm(source, eps, centred, width, weight, bias, 0.0, False, source is not x)
+    return NormMatch(source, eps, centred, width, weight, bias, 0.0, False, source is not x)
 
 
-def _by_spread(rows: Any, spread: Any) -> _Norm | None:
+def _by_spread(rows: Any, spread: Any) -> NormMatch | None:
     """rows / sqrt(spread), where spread is their mean square plus a number."""
     for mean, eps in either_order(spread, "add"):
         match mean:
@@ -142,9 +142,11 @@ def _by_spread(rows: Any, spread: Any) -> _Norm | None:
             case _:
                 continue
         if (x := _centred(base)) is not None and x is _centred(rows):
-            return _Norm(before_upcast(x), eps, True, upcast=before_upcast(x) is not x)
+            return NormMatch(before_upcast(x), eps, True, upcast=before_upcast(x) is not x)
         if before_upcast(base) is before_upcast(rows):
-            return _Norm(before_upcast(base), eps, False, upcast=before_upcast(base) is not base)
+            return NormMatch(
+                before_upcast(base), eps, False, upcast=before_upcast(base) is not base
+            )
     return None
 
 

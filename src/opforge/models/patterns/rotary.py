@@ -28,7 +28,7 @@ class _Form(NamedTuple):
     upcast: bool = False
 
 
-class _Rotation(NamedTuple):
+class Rotation(NamedTuple):
     x: Node
     cos: Node
     sin: Node
@@ -38,22 +38,22 @@ class _Rotation(NamedTuple):
 
 
 def match_single(node: Node, search: Search) -> Fusion | None:
-    found = _rotation(node)
+    found = find_rotation(node)
     return _fusion((node,), found, None) if found else None
 
 
 def match_pair(node: Node, search: Search) -> Fusion | None:
     """Keys, and the queries that the same tables rotated before them."""
-    if (keys := _rotation(node)) is None:
+    if (keys := find_rotation(node)) is None:
         return None
     for earlier in reversed(search.nodes[: search.nodes.index(node)]):
-        queries = _rotation(earlier)
+        queries = find_rotation(earlier)
         if queries and queries[1:] == keys[1:]:
             return _fusion((earlier, node), queries, keys.x)
     return None
 
 
-def _fusion(outputs: tuple[Node, ...], found: _Rotation, keys: Node | None) -> Fusion:
+def _fusion(outputs: tuple[Node, ...], found: Rotation, keys: Node | None) -> Fusion:
     match found.cos, found.sin:
         case Node("unsqueeze", [cos, axis]), Node("unsqueeze", [sin, same]) if same == axis:
             pass
@@ -63,7 +63,7 @@ def _fusion(outputs: tuple[Node, ...], found: _Rotation, keys: Node | None) -> F
     return Fusion(("rope",), outputs, rotate, inputs)
 
 
-def _rotation(node: Any) -> _Rotation | None:
+def find_rotation(node: Any) -> Rotation | None:
     match node:
         case Node("cat", [(rotated, rest), -1]) if found := _whole_rotation(rotated):
             match last_axis(found.x), last_axis(rest):
@@ -72,7 +72,7 @@ def _rotation(node: Any) -> _Rotation | None:
     return _whole_rotation(node)
 
 
-def _whole_rotation(node: Any) -> _Rotation | None:
+def _whole_rotation(node: Any) -> Rotation | None:
     match node:
         case Node("cat", [(first, second), -1]):
             return _by_pairs(first, second, interleaved=False)
@@ -85,7 +85,7 @@ def _whole_rotation(node: Any) -> _Rotation | None:
                 if source is not None and before_upcast(source) is before_upcast(x):
                     form = _Form(interleaved, upcast=before_upcast(x) is not x)
                     plain = form.upcast or (turned.op != "cast" and source is x)
-                    return _Rotation(before_upcast(x), cos, sin, form) if plain else None
+                    return Rotation(before_upcast(x), cos, sin, form) if plain else None
     return None
 
 
@@ -106,7 +106,7 @@ def _neighbours_of(first: Any, second: Any) -> Any:
     return None
 
 
-def _by_pairs(first: Any, second: Any, interleaved: bool) -> _Rotation | None:
+def _by_pairs(first: Any, second: Any, interleaved: bool) -> Rotation | None:
     """a * cos - b * sin, and b * cos + a * sin."""
     match first, second:
         case Node("sub", [plus, minus]), Node("add", terms):
@@ -120,9 +120,9 @@ def _by_pairs(first: Any, second: Any, interleaved: bool) -> _Rotation | None:
             if products != {frozenset((b, cos)), frozenset((a, sin))}:
                 continue
             if (x := _neighbours_of(a, b)) is not None:
-                return _Rotation(x, cos, sin, _Form(interleaved, True, gathered=not interleaved))
+                return Rotation(x, cos, sin, _Form(interleaved, True, gathered=not interleaved))
             if (x := halves_of(a, b)) is not None and not interleaved:
-                return _Rotation(x, cos, sin, _Form(False, True))
+                return Rotation(x, cos, sin, _Form(False, True))
     return None
 
 
@@ -161,7 +161,7 @@ def rotate(
 
     dtype = q.dtype if q.dtype is cos.dtype and not upcast else torch.float32
     if half_tables:
-        cos, sin = _doubled(cos, interleaved), _doubled(sin, interleaved)
+        cos, sin = doubled(cos, interleaved), doubled(sin, interleaved)
     rows = [cast(x, dtype) for x in ((q,) if single else (q, other))]
     if gathered:
         rows = [torch.cat((x[..., ::2], x[..., 1::2]), -1) for x in rows]
@@ -207,5 +207,5 @@ def _shapes_agree(q: Any, k: Any, cos: Any, axis: int, width: Any, half_tables: 
     )
 
 
-def _doubled(table: torch.Tensor, interleaved: bool) -> torch.Tensor:
+def doubled(table: torch.Tensor, interleaved: bool) -> torch.Tensor:
     return table.repeat_interleave(2, -1) if interleaved else torch.cat((table, table), -1)

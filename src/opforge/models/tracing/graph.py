@@ -80,6 +80,14 @@ _OPERANDS: dict[str, _Operands] = {
     "topk": lambda input, k, dim=-1, largest=True, sorted=True: (input, k, dim, largest),
     "softmax": lambda input, dim, dtype=None: (input, dim, dtype),
     "silu": lambda input, inplace=False: (input,),
+    "transpose": lambda input, dim0, dim1: (input, dim0, dim1),
+    "linear": lambda input, weight, bias=None: (input, weight, bias),
+    "embedding": lambda input, weight, padding_idx=None, max_norm=None, *_: (
+        input,
+        weight,
+        max_norm,
+    ),
+    "dropout": lambda input, p=0.5, training=True, inplace=False: (input, p, training),
     "gelu": lambda input, approximate="none": (input, approximate),
     "rms_norm": lambda input, normalized_shape, weight=None, eps=None: (
         (input, normalized_shape, weight, eps)

@@ -22,7 +22,7 @@ from opforge.models.tracing.program import Program, attribute, is_constant
 from opforge.models.tracing.symbols import Recorder, StandIn, Symbol, plain
 
 _PURE = (abs, all, any, bool, enumerate, float, int, len, list, max, min, range, reversed, round)
-_PURE_TOO = (getattr, hasattr, slice, sum, tuple, zip)
+_PURE_TOO = (dict, getattr, hasattr, set, slice, sum, tuple, zip)
 _CONTAINERS = (tuple, list, dict, torch.nn.ModuleList, torch.nn.Sequential)
 _MISSING = object()
 
@@ -40,14 +40,11 @@ class Held(StandIn):
         sandbox, value, path = self._held
         return sandbox.attribute(value, path, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         sandbox, value, path = self._held
         if not isinstance(value, torch.nn.Module):
             raise Unproved(f"calls {getattr(value, '__name__', type(value).__name__)}")
-        if any(isinstance(each, list | dict) for each in (*args, *kwargs.values())):
-            raise Unproved("gives a module a list or a dict, which it may change")
-        given = plain(args)
-        return sandbox.recorder.add(Node("module", (value, *given), path, given, plain(kwargs)))
+        return sandbox.call_module(value, path, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         sandbox, value, path = self._held
@@ -55,6 +52,8 @@ class Held(StandIn):
             # transformers' ACT2FN makes a module at each look-up, so that is left to run time.
             sandbox.program.pin(path, value)
             return functools.partial(sandbox.recorder.call, "other", _activation(value, key))
+        if type(key) is slice:
+            return [self[index] for index in range(len(self))[key]]
         if type(value) not in _CONTAINERS or type(key) not in (int, str):
             raise Unproved(f"looks something up in a {type(value).__name__}")
         return sandbox.read(value[key], f"{path}[{key!r}]")
@@ -109,9 +108,10 @@ class Sandbox:
         if isinstance(value, torch.Tensor):
             program.require(f"isinstance({path}, {program.name(torch.Tensor)})")
             return self.recorder.add(Node("state", (), path))
-        if isinstance(value, MethodType):
-            function = self.read(value.__func__, f"{path}.__func__")
-            return functools.partial(function, self.read(value.__self__, f"{path}.__self__"))
+        if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
+            program.pin(f"{path}.__func__", value.__func__)
+            owner = self.read(value.__self__, f"{path}.__self__")
+            return functools.partial(self.function(value.__func__), owner)
         if type(value) is functools.partial:
             return functools.partial(
                 self.read(value.func, f"{path}.func"),
@@ -128,6 +128,13 @@ class Sandbox:
             return self._callable(value)
         program.require(f"{path} is not None")
         return Held(self, value, path)
+
+    def call_module(self, module: Any, path: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The call is recorded, not followed, so its hooks and patches will run as they are."""
+        if any(isinstance(each, list | dict) for each in (*args, *kwargs.values())):
+            raise Unproved("gives a module a list or a dict, which it may change")
+        given = plain(args)
+        return self.recorder.add(Node("module", (module, *given), path, given, plain(kwargs)))
 
     def _keywords(self, values: dict[str, Any], path: str) -> dict[str, Any]:
         self.program.pin(f"len({path})", len(values))

@@ -64,7 +64,7 @@ def _trace(
             kwargs[name] = value
         else:
             args.append(value)
-    with _following():
+    with following():
         result = plain(sandbox.function(function, outermost=True)(*args, **kwargs))
 
     used = {*nodes_in(result), *(each for n in sandbox.recorder.nodes for each in n.operands)}
@@ -103,7 +103,7 @@ def look_inside(program: Program, call: Node) -> Any:
         program.require(f"not {unobserved}")
         raise Unproved("has hooks, or something else has replaced its forward")
     program.require(unobserved)
-    with _following():
+    with following():
         run = sandbox.function(forward)
         result = plain(run(Held(sandbox, child, path), Symbol(sandbox.recorder, args[0])))
     if any(node.mutates or node.op in ("module", "other") for node in sandbox.recorder.nodes):
@@ -128,7 +128,7 @@ def is_faithful(forward: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _following() -> Iterator[None]:
+def following() -> Iterator[None]:
     try:
         yield
     except Exception as error:
