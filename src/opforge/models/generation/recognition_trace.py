@@ -90,6 +90,9 @@ class _Output(dict[str, Any]):
     def __getattr__(self, name: str) -> Any:
         return self.get(name)
 
+    def __missing__(self, index: Any) -> Any:
+        return [value for value in self.values() if value is not None][index]
+
 
 class _WholeModel(Sandbox):
     def __init__(self, program: Program) -> None:
