@@ -1,27 +1,10 @@
 // What the CPU kernels of the gates and their backward passes share.
 #pragma once
 
-#include <opforge/simd.h>
-
 #include <initializer_list>
 
+#include "activations_cpu.h"
 #include "op.h"
-
-namespace simd = opforge::simd;
-
-#define GATE_INLINE OPFORGE_INLINE inline
-
-template <typename Vec>
-GATE_INLINE Vec exponential(const Vec& x) {
-  return simd::exp(x);
-}
-
-template <typename Vec>
-GATE_INLINE Vec reciprocal(const Vec& x) {
-  return Vec(1.0f) / x;
-}
-
-#include "activations.h"
 
 // Rows may be spaced apart, as the halves of one packed projection are.
 template <typename... Inputs>
