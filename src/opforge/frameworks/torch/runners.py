@@ -50,9 +50,15 @@ def make_runner(
     else:
         _bind(prepared, place, allocate)
         launch = prepared.plan.launch
-    if prepared.copies or contract.overwritten or contract.bounded:
-        return _careful_runner(contract, impl, launch, prepared.copies)
-    return prepared.plan if isinstance(prepared, NativePlan) else launch
+    if isinstance(prepared, NativePlan) and not (
+        prepared.copies or contract.overwritten or contract.bounded
+    ):
+        return prepared.plan
+    if prepared.copies or contract.bounded:
+        launch = _careful_runner(contract, impl, launch, prepared.copies)
+    if contract.overwritten:
+        launch = _overwriting_runner(contract, launch, call, prepared.copies)
+    return launch
 
 
 def as_callable(runner: Any) -> Runner:
@@ -86,8 +92,6 @@ def _careful_runner(contract: Contract, impl: str, launch: Runner, copies: list[
     bounded = [contract.outputs.index(name) for name in contract.bounded]
 
     def run(*args: Any) -> Any:
-        for index in contract.overwritten:
-            _refuse_overlap(contract, args, index)
         values = list(args)
         for index in copies:
             values[index] = _fresh_copy(args[index])
@@ -96,8 +100,6 @@ def _careful_runner(contract: Contract, impl: str, launch: Runner, copies: list[
             if index in copies:
                 with torch.no_grad():
                     args[index].copy_(values[index])
-            elif args[index] is not None:
-                torch.autograd.graph.increment_version(args[index])
         for index, size in zip(bounded, results[count:], strict=True):
             length, (bound, *rest) = int(size), results[index].shape
             if not 0 <= length <= bound:
@@ -112,21 +114,43 @@ def _careful_runner(contract: Contract, impl: str, launch: Runner, copies: list[
     return run
 
 
-def _refuse_overlap(contract: Contract, args: Sequence[Any], written: int) -> None:
-    """As PyTorch does: only for contiguous tensors, and the very same memory is allowed."""
-    spans = {
-        index: (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+def _overwriting_runner(
+    contract: Contract, launch: Runner, call: Call, copies: list[int]
+) -> Runner:
+    """Refuses arguments that overlap an overwritten one, and tells autograd what the kernel wrote.
+
+    As in PyTorch, only contiguous tensors are compared, and the very same memory is allowed. A plan
+    fixes every layout, so a call has only to read the addresses.
+    """
+    nbytes = {
+        index: view.numel * view.dtype.bits // 8
         for index in contract.tensors
-        if (tensor := args[index]) is not None and tensor.is_contiguous() and tensor.numel()
+        if (view := call.values[index]) is not None and view.contiguous and view.numel
     }
-    if own := spans.get(written):
-        for index, span in spans.items():
-            if span != own and span[0] < own[1] and own[0] < span[1]:
+    pairs = [
+        (written, other, nbytes[written], nbytes[other])
+        for written in contract.overwritten
+        for other in nbytes
+        if written in nbytes and other != written
+    ]
+    in_place = [i for i in contract.overwritten if i not in copies and call.values[i] is not None]
+    increment_version = torch._C._increment_version
+
+    def run(*args: Any) -> Any:
+        addresses = {index: args[index].data_ptr() for index in nbytes}
+        for written, other, written_bytes, other_bytes in pairs:
+            apart = addresses[other] - addresses[written]
+            if -other_bytes < apart < written_bytes and (apart or other_bytes != written_bytes):
                 names = contract.names
                 raise ArgumentError(
-                    f"{contract.name}: {names[written]} is overwritten and overlaps {names[index]}",
-                    fix=f"pass {names[index]}.clone()",
+                    f"{contract.name}: {names[written]} is overwritten and overlaps {names[other]}",
+                    fix=f"pass {names[other]}.clone()",
                 )
+        result = launch(*args)
+        increment_version([args[index] for index in in_place])
+        return result
+
+    return run
 
 
 def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
