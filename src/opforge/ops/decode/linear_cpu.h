@@ -13,6 +13,17 @@ struct Block {
   int64_t row, rows, column, columns;
 };
 
+inline void scale(float* sums, const float* factors, int64_t count) {
+  for (int64_t index = 0; index < count; ++index) sums[index] *= factors[index];
+}
+
+template <typename T>
+void add(float* sums, const T* terms, int64_t count) {
+  float wide[Block::most_columns];
+  widen(terms, count, wide);
+  for (int64_t index = 0; index < count; ++index) sums[index] += wide[index];
+}
+
 // x, normalised and widened once, and its products with blocks of the weights.
 template <typename T>
 class Products {
@@ -30,13 +41,10 @@ class Products {
         scales_(args.scales.data<float>()),
         bias_(args.bias.data<T>()),
         quantised_(args.scales) {
-    simd::run([&](auto isa) OPFORGE_INLINE {
-      for (int64_t row = 0; row < x_.rows; ++row) {
-        widen<typename decltype(isa)::Vec>(args.x.data<T>() + row * args.x.stride(0), width_,
-                                           x_[row], args.norm_weight.data<T>(), args.eps,
-                                           args.offset, args.round_first);
-      }
-    });
+    for (int64_t row = 0; row < x_.rows; ++row) {
+      widen(args.x.data<T>() + row * args.x.stride(0), width_, x_[row], args.norm_weight.data<T>(),
+            args.eps, args.offset, args.round_first);
+    }
   }
 
   // Calls body(block) over a result of this many columns, each of which reads `weight_rows` rows.
@@ -70,13 +78,10 @@ class Products {
     quantised_ ? with(int8_t{}) : with(T{});
   }
 
-  // Loads sums with their scales and bias, which start at element `first` of those.
-  template <typename At>
-  OPFORGE_INLINE auto load(At at, const float* sums, int64_t first) const {
-    auto value = at.load(sums);
-    if (scales_) value = value * at.load(scales_ + first);
-    if (bias_) value = value + at.load(bias_ + first);
-    return value;
+  // Applies to one row of a block's sums the scales and bias from element `first` on.
+  void finish(const Block& block, int64_t first, float* sums) const {
+    if (scales_) scale(sums, scales_ + first, block.columns);
+    if (bias_) add(sums, bias_ + first, block.columns);
   }
 
  private:

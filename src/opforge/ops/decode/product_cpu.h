@@ -27,7 +27,17 @@ OPFORGE_INLINE inline void prefetch(const void* base, int64_t bytes) {
 
 // A tile of 4 by 3 sums and its operands fill AVX2's sixteen registers.
 constexpr int streams = 4, tile_rows = 3;
-constexpr int prefetch_bytes = 1024;
+
+// Where to prefetch: `ahead` bytes into each stream's row, and `step` more for each line that a
+// tile reads. Several tiles read one row, so they share the fetching of the next, and memory stays
+// busy.
+struct Prefetcher {
+  static constexpr int lead = 512;  // On Zen 3, 256 does as well, and 1024 is up to 10% slower.
+  int64_t ahead, step;
+
+  Prefetcher(int64_t tiles, int64_t row_bytes)
+      : ahead(tiles > 1 ? lead + row_bytes : lead), step(opforge::ceil_div(cache_line, tiles)) {}
+};
 
 // Calls body(first, size) on tiles that cover `rows`, with the size as a constant. Four rows go
 // as two and two, which is faster than three and one.
@@ -46,7 +56,7 @@ OPFORGE_INLINE inline void for_each_tile(int64_t rows, const Body& body) {
 template <typename Vec, int Rows, typename W>
 OPFORGE_INLINE inline void multiply_tile(Matrix<const float> x, Matrix<const W> weights,
                                          const int64_t (&at)[streams], int64_t width,
-                                         Matrix<float> sums) {
+                                         Prefetcher& prefetcher, Matrix<float> sums) {
   const Vec zero(0.0f);
   Vec total[tile_rows][streams] = {
       {zero, zero, zero, zero}, {zero, zero, zero, zero}, {zero, zero, zero, zero}};
@@ -66,8 +76,9 @@ OPFORGE_INLINE inline void multiply_tile(Matrix<const float> x, Matrix<const W> 
   int64_t column = 0;
   if constexpr (Vec::lanes > 1) {
     for (; column + line <= width; column += line) {
-      for (const W* each : weight) prefetch(each + column, prefetch_bytes);
-#pragma GCC unroll 4
+      for (const W* each : weight) prefetch(each, prefetcher.ahead);
+      prefetcher.ahead += prefetcher.step;
+#pragma GCC unroll 2
       for (int offset = 0; offset < line; offset += Vec::lanes) step(column + offset);
     }
   }
@@ -83,10 +94,11 @@ OPFORGE_INLINE inline void multiply_tile(Matrix<const float> x, Matrix<const W> 
   }
 }
 
-// Sets sums[r][n] to the product of x[r] and weights[n] over `width` columns.
+// Sets sums[r][n] to the product of x[r] and weights[n] over `width` columns. x has a row or more.
 //
 // A tile takes one row from each quarter of the weights, so that memory is read as four sequential
-// streams. The function is not inlined, so that it is compiled once for each W.
+// streams: on Zen 3, 1.7 times as fast as four neighbouring rows. The function is not inlined, so
+// that it is compiled once for each W.
 template <typename W>
 __attribute__((noinline)) void multiply(Matrix<const float> x, Matrix<const W> weights,
                                         int64_t width, Matrix<float> sums) {
@@ -94,13 +106,16 @@ __attribute__((noinline)) void multiply(Matrix<const float> x, Matrix<const W> w
     using Vec = typename decltype(isa)::Vec;
     const int64_t quarter = opforge::ceil_div(weights.rows, streams);
     const int64_t whole = width - width % Vec::lanes;
+    const Prefetcher start(opforge::ceil_div(x.rows, tile_rows), weights.stride * sizeof(W));
     for (int64_t first = 0; first < quarter; ++first) {
+      Prefetcher prefetcher = start;
       int64_t at[streams];
       for (int stream = 0; stream < streams; ++stream) {
         at[stream] = opforge::clamp(first + stream * quarter, 0, weights.rows - 1);
       }
       for_each_tile(x.rows, [&](int64_t row, auto size) OPFORGE_INLINE {
-        multiply_tile<Vec, size()>(x.slice(row, size), weights, at, whole, sums.slice(row, size));
+        multiply_tile<Vec, size()>(x.slice(row, size), weights, at, whole, prefetcher,
+                                   sums.slice(row, size));
       });
     }
     if (whole == width) return;

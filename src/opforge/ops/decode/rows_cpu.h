@@ -1,4 +1,5 @@
-// How the CPU kernels here take their inputs.
+// How the CPU kernels here take their inputs and give their results. They compute on rows of
+// floats, so that only these conversions are compiled for every dtype and instruction set.
 #pragma once
 
 #include <initializer_list>
@@ -17,15 +18,27 @@ inline Status require_dense(Plan& plan, std::initializer_list<Input> tensors) {
 }
 
 // Widens a row to floats: the row itself, or with a weight what rms_norm would make of it.
-template <typename Vec, typename T>
-OPFORGE_INLINE inline void widen(const T* x, int64_t width, float* out, const T* weight = nullptr,
-                                 float eps = 0.0f, float offset = 0.0f, bool round_first = false) {
-  if (!weight) {
-    return simd::for_each<Vec>(width, [=](auto at) OPFORGE_INLINE { at.store(out, at.load(x)); });
-  }
-  const NormedRow<Vec, T, Norm::rms> normed(x, width, eps);
-  simd::for_each<Vec>(width, [=](auto at) OPFORGE_INLINE {
-    const Vec value = normed.load(at), factor = at.load(weight) + Vec(offset);
-    at.store(out, ((round_first ? value.rounded(T{}) : value) * factor).rounded(T{}));
+template <typename T>
+__attribute__((noinline)) void widen(const T* x, int64_t width, float* out,
+                                     const T* weight = nullptr, float eps = 0.0f,
+                                     float offset = 0.0f, bool round_first = false) {
+  simd::run([=](auto isa) OPFORGE_INLINE {
+    using Vec = typename decltype(isa)::Vec;
+    if (!weight) {
+      return simd::for_each<Vec>(width, [=](auto at) OPFORGE_INLINE { at.store(out, at.load(x)); });
+    }
+    const NormedRow<Vec, T, Norm::rms> normed(x, width, eps);
+    simd::for_each<Vec>(width, [=](auto at) OPFORGE_INLINE {
+      const Vec value = normed.load(at), factor = at.load(weight) + Vec(offset);
+      at.store(out, ((round_first ? value.rounded(T{}) : value) * factor).rounded(T{}));
+    });
+  });
+}
+
+template <typename T>
+__attribute__((noinline)) void narrow(const float* x, int64_t width, T* out) {
+  simd::run([=](auto isa) OPFORGE_INLINE {
+    using Vec = typename decltype(isa)::Vec;
+    simd::for_each<Vec>(width, [=](auto at) OPFORGE_INLINE { at.store(out, at.load(x)); });
   });
 }

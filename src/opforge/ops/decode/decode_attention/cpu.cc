@@ -100,6 +100,24 @@ __attribute__((noinline)) static void soften(float* scores, int64_t count, float
   });
 }
 
+// Leaves a head's result in the first of its splits' rows.
+static void merge(Matrix<float> parts, int64_t size) {
+  const auto softmax = [=](int64_t split) -> Softmax& { return Softmax::of(parts[split], size); };
+  float largest = softmax(0).largest, total = 0.0f;
+  for (int64_t split = 1; split < parts.rows; ++split) {
+    largest = fmaxf(largest, softmax(split).largest);
+  }
+  const auto share = [=](int64_t split) { return expf(softmax(split).largest - largest); };
+  for (int64_t split = 0; split < parts.rows; ++split) total += share(split) * softmax(split).total;
+  if (total == 0.0f) return;  // No place is live, and the result is still zero.
+  for (int64_t split = 0; split < parts.rows; ++split) {
+    const float factor = share(split) / total;
+    for (int64_t at = 0; at < size; ++at) {
+      parts[0][at] = (split == 0 ? 0.0f : parts[0][at]) + parts[split][at] * factor;
+    }
+  }
+}
+
 // The places [begin, end) that a row attends to.
 struct Live {
   int64_t begin, end;
@@ -146,12 +164,10 @@ struct DecodeAttention {
     const Scratch scratch(context, floats);
     const Matrix<float> queries{scratch.data, rows * heads, Softmax::row_floats(size)};
     const Matrix<float> results = queries.slice(queries.rows, splits * queries.rows);
-    simd::run([&](auto isa) OPFORGE_INLINE {
-      for (int64_t index = 0; index < queries.rows; ++index) {
-        const int64_t at = index / heads * args.q.stride(0) + index % heads * args.q.stride(1);
-        widen<typename decltype(isa)::Vec>(args.q.data<T>() + at, size, queries[index]);
-      }
-    });
+    for (int64_t index = 0; index < queries.rows; ++index) {
+      const int64_t at = index / heads * args.q.stride(0) + index % heads * args.q.stride(1);
+      widen(args.q.data<T>() + at, size, queries[index]);
+    }
 
     // Neighbouring tasks take different rows, which evens out the threads' work.
     const auto tasks = [&](int64_t begin, int64_t end) {
@@ -170,12 +186,10 @@ struct DecodeAttention {
     const int64_t task_elements = tokens / rows / splits * 2 * shared * size;
     context.parallel_for(rows * groups * splits, simd::grain_for(task_elements), tasks);
 
-    simd::run([&](auto isa) OPFORGE_INLINE {
-      for (int64_t index = 0; index < queries.rows; ++index) {
-        const Matrix<float> parts{results[index], splits, queries.rows * results.stride};
-        merge<typename decltype(isa)::Vec>(parts, size, args.out.data<T>() + index * size);
-      }
-    });
+    for (int64_t index = 0; index < queries.rows; ++index) {
+      merge({results[index], splits, queries.rows * results.stride}, size);
+      narrow(results[index], size, args.out.data<T>() + index * size);
+    }
     return ok;
   }
 
@@ -205,26 +219,6 @@ struct DecodeAttention {
         gather<T>(scores, values.slice(token, count), size, results.slice(first, heads));
       }
     }
-  }
-
-  template <typename Vec>
-  OPFORGE_INLINE static void merge(Matrix<float> parts, int64_t size, T* out) {
-    const auto softmax = [=](int64_t split) -> Softmax& { return Softmax::of(parts[split], size); };
-    float largest = softmax(0).largest, total = 0.0f;
-    for (int64_t split = 1; split < parts.rows; ++split) {
-      largest = fmaxf(largest, softmax(split).largest);
-    }
-    for (int64_t split = 0; split < parts.rows; ++split) {
-      const float share = expf(softmax(split).largest - largest);
-      total += share * softmax(split).total;
-      simd::for_each<Vec>(size, [=](auto at) OPFORGE_INLINE {
-        const Vec before = split == 0 ? Vec(0.0f) : at.load(parts[0]);
-        at.store(parts[0], at.load(parts[split]).fma(Vec(share), before));
-      });
-    }
-    simd::for_each<Vec>(size, [=](auto at) OPFORGE_INLINE {
-      at.store(out, at.load(parts[0]) / Vec(total == 0.0f ? 1.0f : total));
-    });
   }
 };
 

@@ -2,11 +2,11 @@
 #include "../linear_cpu.h"
 
 template <typename Activation>
-void activate(float* gates, int64_t count) {
+void activate(const float* gates, float* ups, int64_t count) {
   simd::run([=](auto isa) OPFORGE_INLINE {
     simd::for_each<typename decltype(isa)::Vec>(count, [=](auto at) OPFORGE_INLINE {
       const auto gate = at.load(gates);
-      at.store(gates, Activation::at(gate).value(gate));
+      at.store(ups, Activation::at(gate).value(gate) * at.load(ups));
     });
   });
 }
@@ -31,20 +31,13 @@ struct DecodeGatedLinear {
       alignas(cache_line) Block::Sums gates, ups;
       products.multiply(block, args.gate_weight, 0, gates);
       products.multiply(block, args.up_weight, 0, ups);
-      simd::run([&](auto isa) OPFORGE_INLINE {
-        using Vec = typename decltype(isa)::Vec;
-        for (int64_t index = 0; index < block.rows; ++index) {
-          float *gate = gates[index], *up = ups[index];
-          T* out = args.out.data<T>() + (block.row + index) * height + block.column;
-          simd::for_each<Vec>(block.columns, [&](auto at) OPFORGE_INLINE {
-            at.store(gate, products.load(at, gate, block.column));
-          });
-          activation(gate, block.columns);
-          simd::for_each<Vec>(block.columns, [&](auto at) OPFORGE_INLINE {
-            at.store(out, at.load(gate) * products.load(at, up, height + block.column));
-          });
-        }
-      });
+      for (int64_t index = 0; index < block.rows; ++index) {
+        products.finish(block, block.column, gates[index]);
+        products.finish(block, height + block.column, ups[index]);
+        activation(gates[index], ups[index], block.columns);
+        narrow(ups[index], block.columns,
+               args.out.data<T>() + (block.row + index) * height + block.column);
+      }
     });
     return ok;
   }

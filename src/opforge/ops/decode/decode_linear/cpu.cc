@@ -23,21 +23,17 @@ struct DecodeLinear {
         products.multiply(block, weight, origin, sums);
         origin += weight.size(0);
       }
-      simd::run([&](auto isa) OPFORGE_INLINE {
-        using Vec = typename decltype(isa)::Vec;
-        for (int64_t index = 0; index < block.rows; ++index) {
-          const int64_t row = block.row + index, first = row * total + block.column;
-          const T* added =
-              residual ? residual + row * args.residual.stride(0) + block.column : nullptr;
-          float* wide_out = wide ? args.out.data<float>() + first : nullptr;
-          T* out = wide ? nullptr : args.out.data<T>() + first;
-          simd::for_each<Vec>(block.columns, [&](auto at) OPFORGE_INLINE {
-            Vec value = products.load(at, sums[index], block.column);
-            if (added) value = value + at.load(added);
-            wide ? at.store(wide_out, value) : at.store(out, value);
-          });
+      for (int64_t index = 0; index < block.rows; ++index) {
+        const int64_t row = block.row + index, first = row * total + block.column;
+        products.finish(block, block.column, sums[index]);
+        if (residual)
+          add(sums[index], residual + row * args.residual.stride(0) + block.column, block.columns);
+        if (wide) {
+          narrow(sums[index], block.columns, args.out.data<float>() + first);
+        } else {
+          narrow(sums[index], block.columns, args.out.data<T>() + first);
         }
-      });
+      }
     });
     return ok;
   }

@@ -3,23 +3,17 @@
 #include "../scratch_cpu.h"
 
 // Rotates in place the pairs (i, i + 1) if interleaved, and otherwise (i, i + width / 2).
-template <typename Vec>
-OPFORGE_INLINE inline void rotate(float* x, const float* cos, const float* sin, int64_t width,
-                                  bool interleaved) {
+static void rotate(float* x, const float* cos, const float* sin, int64_t width, bool interleaved) {
+  const auto turn = [=](int64_t first, int64_t second) {
+    const float a = x[first], b = x[second];
+    x[first] = a * cos[first] - b * sin[first];
+    x[second] = b * cos[second] + a * sin[second];
+  };
   if (interleaved) {
-    for (int64_t i = 0; i < width; i += 2) {
-      const float a = x[i], b = x[i + 1];
-      x[i] = a * cos[i] - b * sin[i];
-      x[i + 1] = b * cos[i + 1] + a * sin[i + 1];
-    }
-    return;
+    for (int64_t i = 0; i < width; i += 2) turn(i, i + 1);
+  } else {
+    for (int64_t i = 0; i < width / 2; ++i) turn(i, i + width / 2);
   }
-  const int64_t apart = width / 2;
-  simd::for_each<Vec>(apart, [=](auto at) OPFORGE_INLINE {
-    const Vec a = at.load(x), b = at.load(x + apart);
-    at.store(x, a * at.load(cos) - b * at.load(sin));
-    at.store(x + apart, b * at.load(cos + apart) + a * at.load(sin + apart));
-  });
 }
 
 template <typename T>
@@ -37,16 +31,11 @@ struct RopeCache {
 
   Status launch(const Args& args, const Context& context) const {
     const Scratch scratch(context, floats(args));
-    simd::run([&](auto isa) OPFORGE_INLINE {
-      for (int64_t row = 0; row < args.q.size(0); ++row) {
-        split<typename decltype(isa)::Vec>(args, row, scratch.data);
-      }
-    });
+    for (int64_t row = 0; row < args.q.size(0); ++row) split(args, row, scratch.data);
     return ok;
   }
 
-  template <typename Vec>
-  OPFORGE_INLINE static void split(const Args& args, int64_t row, float* scratch) {
+  static void split(const Args& args, int64_t row, float* scratch) {
     const int64_t heads = args.q.size(1), size = args.q.size(2);
     const int64_t slot = *args.slot.data<int64_t>(), width = args.cos ? args.cos.size(1) : 0;
     const int64_t stored = slot >= 0 && slot < args.k_cache.size(2) ? args.k_cache.size(1) : 0;
@@ -60,18 +49,18 @@ struct RopeCache {
     if (width > 0) {
       const int64_t position =
           opforge::clamp(args.positions.data<int64_t>()[row], 0, args.cos.size(0) - 1);
-      widen<Vec>(args.cos.data<T>() + position * args.cos.stride(0), width, cos);
-      widen<Vec>(args.sin.data<T>() + position * args.sin.stride(0), width, sin);
+      widen(args.cos.data<T>() + position * args.cos.stride(0), width, cos);
+      widen(args.sin.data<T>() + position * args.sin.stride(0), width, sin);
     }
     for (int64_t index = 0; index < heads + stored; ++index) {
       const bool is_query = index < heads;
       const Input& weight = is_query ? args.q_norm_weight : args.k_norm_weight;
-      widen<Vec>(qkv + index * size, size, head, weight.data<T>(), args.eps, args.offset,
-                 args.round_first);
-      rotate<Vec>(head, cos, sin, width, args.interleaved);
+      widen(qkv + index * size, size, head, weight.data<T>(), args.eps, args.offset,
+            args.round_first);
+      rotate(head, cos, sin, width, args.interleaved);
       T* out = is_query ? args.q.data<T>() + (row * heads + index) * size
                         : place(args.k_cache, index - heads);
-      simd::for_each<Vec>(size, [=](auto at) OPFORGE_INLINE { at.store(out, at.load(head)); });
+      narrow(head, size, out);
     }
     for (int64_t group = 0; group < stored; ++group) {
       memmove(place(args.v_cache, group), qkv + (heads + stored + group) * size, size * sizeof(T));
