@@ -118,6 +118,9 @@ class SavedCall:
             length, value = len(value.encode()), self._append(value.encode() + b"\0")
         elif kind is Kind.INTS:
             length, value = len(value), self._integers(value)
+        elif kind is Kind.DTYPE:
+            dtype = own_dtype(value)
+            value = dtype.code | dtype.bits << 8 | 1 << 16
         return VALUE.pack(
             kind, 64, length, struct.pack("<d" if kind is Kind.FLOAT else "<q", value)
         )

@@ -42,7 +42,7 @@ def rope_cache(
     require(k_cache.ndim == 4, "k_cache must be [R, G, S, D]")
     require(v_cache.shape == k_cache.shape, "v_cache must have the shape of k_cache")
     rows, groups, capacity, size = k_cache.shape
-    require((capacity > 0) & (size > 0), "the caches' S and D must be positive")
+    require((groups > 0) & (capacity > 0) & (size > 0), "the caches' G, S and D must be positive")
     require(
         (qkv.shape[0] == rows) & (qkv.shape[1] % size == 0) & (qkv.shape[1] >= 2 * groups * size),
         "qkv must be [R, (H + 2G) * D], where the caches are [R, G, S, D]",
