@@ -3,12 +3,16 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from opforge.errors import Error, suggestion
 from opforge.models import hub
+from opforge.models.generation import kernels
+from opforge.models.generation.entry import can_generate
+from opforge.models.generation.installation import Installation
+from opforge.models.generation.outcome import Generation
 from opforge.models.parts import UNDONE, Forward, Part, forward_for, leads_to, part_of
 from opforge.models.patterns.fusion import fits
 from opforge.models.planner import OPERATORS, Planner
@@ -29,6 +33,17 @@ class Acceleration:
         self._swappable: list[tuple[Any, Any]] = []
         self._swapping: list[Any] = []
         self._last: tuple[dict[str, tuple[str, ...]], dict[str, str]] | None = None
+        self._generating = Installation()
+
+    @property
+    def generation(self) -> Generation | None:
+        """Which loop the last generate call ran, and why. None until there has been one."""
+        return self._generating.log.last
+
+    @property
+    def extra_bytes(self) -> int:
+        """The memory that weights="int8" takes beside the model's own, from the first generate."""
+        return self._generating.extra_bytes
 
     @property
     def replaced(self) -> dict[str, tuple[str, ...]]:
@@ -98,12 +113,19 @@ class Acceleration:
                 model.set_use_kernels(True)
         self._installed.clear()
         self._swapping.clear()
+        self._generating.undo()
 
     def __repr__(self) -> str:
         replaced, bypassed = self.replaced, self.bypassed
         if all(bypassed.get(name) == _NOT_CALLED for name in replaced):
             bypassed = {}  # Nothing has run yet.
-        return summary(self._classes, replaced, self.left, bypassed)
+        lines = [summary(self._classes, replaced, self.left, bypassed)]
+        if extra_bytes := self.extra_bytes:
+            lines.append(f"int8 weights for generate take {extra_bytes / 2**20:.1f} MiB more")
+        if last := self.generation:
+            why = f": {last.reason}" if last.reason else ""
+            lines.append(f"the last generate ran the {last.path} loop{why}")
+        return "\n".join(lines)
 
 
 def summary(
@@ -136,15 +158,26 @@ def _why_taken(module: Any) -> str | None:
     return "it is accelerated already" if is_faithful(forward) else _REPLACED_BY_OTHERS
 
 
-def accelerate(model: Any, *, skip: Iterable[str] = ()) -> Acceleration:
+def accelerate(
+    model: Any, *, skip: Iterable[str] = (), weights: Literal["int8"] | None = None
+) -> Acceleration:
     """Make a model call opforge's operators wherever it computes the same. Only it changes.
 
     skip: operators not to use. With "linear_cross_entropy", training keeps its logits.
+    weights: with "int8", generate decodes from 8-bit copies of the weights.
     """
     skipped = {skip} if isinstance(skip, str) else set(skip)
-    for name in sorted(skipped - OPERATORS):
-        raise Error(f"accelerate uses no operator {name!r}", fix=suggestion(name, OPERATORS))
+    known = OPERATORS | kernels.OPERATORS
+    for name in sorted(skipped - known):
+        raise Error(f"accelerate uses no operator {name!r}", fix=suggestion(name, known))
+    if weights not in (None, "int8"):
+        raise Error("accelerate has no such weights", needs='"int8" or None', found=repr(weights))
     modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
+    if weights and not any(map(can_generate, modules.values())):
+        raise Error(
+            f"{type(model).__name__} has no generate method to use {weights} weights",
+            fix="pass a model such as AutoModelForCausalLM gives, or leave weights out",
+        )
 
     report, planner = Acceleration(), Planner(skipped)
     # Children first: a layer's proof depends on which forward its norm has.
@@ -167,6 +200,7 @@ def accelerate(model: Any, *, skip: Iterable[str] = ()) -> Acceleration:
     report._installed = dict(reversed(report._installed.items()))
     report._left = dict(reversed(report._left.items()))
     _outlast_swaps(report, modules.values())
+    report._generating = Installation(modules.values(), skipped, weights)
     return report
 
 

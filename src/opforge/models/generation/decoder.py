@@ -1,0 +1,98 @@
+"""Runs the steps of one call in a workspace, and moves to a larger one when that is full."""
+
+import functools
+from typing import Any
+
+import torch
+
+from opforge import ops
+from opforge.models.generation import caches, graphs
+from opforge.models.generation.architecture import Architecture
+from opforge.models.generation.kernels import Rehearsal
+from opforge.models.generation.products import Matrices
+from opforge.models.generation.request import Request
+from opforge.models.generation.step import Step
+from opforge.models.generation.workspace import Layout, Pool
+from opforge.runtime import scope
+
+ROOM_AHEAD = 512
+"""The fewest tokens that room is made for at a time. max_new_tokens is often far too generous."""
+
+
+class Decoder:
+    """Its workspace goes back to the pool only from `finish`, so after an error it is freed."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        matrices: list[Matrices],
+        pool: Pool,
+        request: Request,
+        final_length: int,
+    ) -> None:
+        self._architecture, self._matrices, self._pool = architecture, matrices, pool
+        self._layout = Layout.of(architecture, len(request.ids))
+        self.device = self._layout.device
+        self._length, self._final_length = request.length, final_length
+        self._take_workspace(ROOM_AHEAD)
+        if self._workspace.key != self._key:
+            self._rehearse()
+
+    @property
+    def buffers(self) -> caches.Buffers:
+        return self._workspace.buffers
+
+    def start(self, cache: Any, request: Request) -> None:
+        """Take over from the prompt."""
+        workspace = self._workspace
+        caches.load(cache, workspace.buffers, request.length)
+        workspace.starts.copy_(torch.tensor(request.starts, device="cpu"), non_blocking=True)
+        counters = torch.tensor([*request.positions, request.length], device="cpu")
+        workspace.counters.copy_(counters, non_blocking=True)
+
+    def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The logits that follow these tokens. They last until the next step."""
+        if self._length == self._workspace.capacity:
+            self._grow()
+        workspace = self._workspace
+        if self._run is None:
+            eager = functools.partial(self._step.run, ops)
+            workspace.replay = workspace.replay or graphs.capture(eager, self.device)
+            self._run = workspace.replay or eager
+        workspace.tokens.copy_(tokens)
+        self._length += 1
+        return self._run()
+
+    def finish(self) -> None:
+        graphs.wait(self.device)
+        self._pool.give_back(self._workspace)
+
+    def _take_workspace(self, room: int) -> None:
+        length = min(self._length + room, self._final_length)
+        self._workspace = self._pool.take(self._layout, length)
+        self._step = Step(self._architecture, self._matrices, self._workspace)
+        self._key = scope.current.get().policy_key, self._step.key()
+        self._run: graphs.Step | None = None
+        if self._workspace.key != self._key:
+            self._workspace.key = self._workspace.replay = None
+
+    def _rehearse(self) -> None:
+        """Raises Unserved if a kernel is missing. It also loads them all, ahead of a capture."""
+        workspace, rehearsal = self._workspace, Rehearsal()
+        for tensor in (workspace.tokens, workspace.starts, workspace.counters):
+            tensor.zero_()
+        with scope.entered(scope.current.get()._replace(traces=())):
+            rehearsal.sample(self._step.run(rehearsal))
+        workspace.key = self._key
+
+    def _grow(self) -> None:
+        old = self._workspace
+        self._take_workspace(max(ROOM_AHEAD, self._length // 4))
+        new = self._workspace
+        new.key = self._key
+        for targets, sources in zip(new.buffers, old.buffers, strict=True):
+            for target, source in zip(targets, sources, strict=True):
+                target[:, :, : old.capacity] = source
+        new.starts.copy_(old.starts)
+        new.counters.copy_(old.counters)
+        graphs.wait(self.device)  # The old graph is freed on return.
