@@ -59,7 +59,7 @@ class Engine:
         tokenizer: Any = None,
         **inputs: Any,
     ) -> Callable[[], Any]:
-        """Takes what `_sample` takes. It gives the function that runs the call, or raises Unserved."""
+        """Takes what `_sample` takes. Gives a function that runs the call, or raises Unserved."""
         if synced_gpus:
             raise Unserved("synced_gpus is set")
         architecture = self._describe(model)

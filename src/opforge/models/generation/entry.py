@@ -28,7 +28,7 @@ def can_generate(module: Any) -> bool:
 
 
 class Generate:
-    """Stands on a model as `generate`. A copy or a pickle has the settings and none of the memory."""
+    """Stands on a model as `generate`. A copy or a pickle has only the settings."""
 
     def __init__(self, model: Any, log: Log, skip: Collection[str], weights: str | None) -> None:
         self.__self__, self.log = model, log

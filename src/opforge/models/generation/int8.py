@@ -38,13 +38,13 @@ class Int8Copies:
         first = originals[0].weights[0]
         shapes = [[weight.shape for weight in each.weights] for each in originals]
         if (layout := (first.device, first.dtype, shapes)) != self._layout:
-            self._copies = [None] * len(originals)
+            self._layout, self._copies = None, [None] * len(originals)
             widest = max(each.weights[0].shape[1] for each in originals)
             generator = torch.Generator().manual_seed(0)
             self._probe = torch.randn(1, widest, generator=generator, device="cpu").to(first)
-            require_kernel("decode_linear", self._input_for(first), first)
             self._fingerprint, self._layout = first.new_empty(0, dtype=torch.int32), layout
 
+        require_kernel("decode_linear", self._input_for(first), first)
         parts = [self._fingerprint_of(each) for each in originals]
         fingerprint = torch.cat(parts).view(torch.int32)  # As bits, so that NaN equals itself.
         if len(self._fingerprint) and not torch.equal(fingerprint, self._fingerprint):

@@ -71,7 +71,7 @@ class Pool:
         self._idle: list[Workspace] = []
 
     def take(self, layout: Layout, length: int) -> Workspace:
-        """Those that do not fit are freed. Each change to the list is atomic, so no lock is needed."""
+        """Those that do not fit are freed. Changes to a list are atomic, so it needs no lock."""
         with contextlib.suppress(IndexError):
             while True:
                 idle = self._idle.pop()
