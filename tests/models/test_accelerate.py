@@ -29,7 +29,9 @@ def test_generation_with_padding_gives_the_same_tokens(family, device):
             for model in pair(family, device)
         )
     assert torch.equal(got, expected)
-    assert sum(call.op == "rope" for call in calls) == 2 * 6
+    rotations = [call.op for call in calls if call.op in ("rope", "rope_cache")]
+    assert len(rotations) == 2 * 6
+    assert ("rope_cache" in rotations) == (family in DENSE)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from support.docs import fences
 from support.generation import FUSED, Rivals, assert_same_cache, cache_of, forced_logits
 from support.models import VOCABULARY, tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 EVERYTHING = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 
 
@@ -73,7 +75,7 @@ def test_a_repetition_penalty_counts_the_prompt_and_new_tokens(device):
         {"max_new_tokens": 1},
         {"max_new_tokens": None, "max_length": 15},
         {"no_repeat_ngram_size": 1, "repetition_penalty": 1.3, "bad_words_ids": [[7], [9, 3]]},
-        {"suppress_tokens": list(range(50)), "forced_eos_token_id": 3},
+        {"suppress_tokens": list(range(50)), "forced_eos_token_id": 60},
         {"prefill_chunk_size": 4},
         {"cache_implementation": "static", "disable_compile": True},
         {"cache_implementation": "static", "disable_compile": True, **EVERYTHING},

@@ -11,6 +11,8 @@ import opforge
 from support.generation import Rivals, forced_logits
 from support.models import tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 INT8 = {"weights": "int8"}
 
 
@@ -106,31 +108,32 @@ def test_bad_requests_change_nothing():
 
 
 TEXT = """\
-The harbour at the mouth of the river was built in the last years of the eighteenth century, when \
-the town still lived on wool and salted fish. At low tide the boats lay on their sides in the mud, \
-and the children walked out between them to look for crabs. A railway arrived sixty years later. It \
-brought coal and visitors, and it carried away most of the young people, who found better wages in \
-the cities to the north.
+The harbour at the mouth of the river was built in the last years of the eighteenth century, \
+when the town still lived on wool and salted fish. At low tide the boats lay on their sides in \
+the mud, and the children walked out between them to look for crabs. A railway arrived sixty \
+years later. It brought coal and visitors, and it carried away most of the young people, who \
+found better wages in the cities to the north.
 
-Bread needs only flour, water, salt and time. Yeast feeds on the sugars in the dough and gives off \
-carbon dioxide, which is trapped by a net of proteins called gluten. A cold kitchen slows this \
-down, but the loaf tastes better for it. Bake it in a very hot oven, and let it cool before you cut \
-it, because the inside goes on cooking for a while.
+Bread needs only flour, water, salt and time. Yeast feeds on the sugars in the dough and gives \
+off carbon dioxide, which is trapped by a net of proteins called gluten. A cold kitchen slows \
+this down, but the loaf tastes better for it. Bake it in a very hot oven, and let it cool before \
+you cut it, because the inside goes on cooking for a while.
 
 "Did you lock the door?" she asked, when they were already on the motorway. He said that he had, \
 and then he was quiet for several miles. They turned round at the next junction. The door was \
 locked, of course, but the cat was sitting on the kitchen table, eating the sandwiches that they \
 had meant to take with them.
 
-A binary search finds a value in a sorted list by looking at the middle element. If that element is \
-too large, the search goes on in the lower half, and otherwise in the upper half. Each step halves \
-what is left, so a list of a million items needs about twenty comparisons. The most common mistake \
-is to be off by one at either end, which is why the empty list should be the first thing you test.
+A binary search finds a value in a sorted list by looking at the middle element. If that element \
+is too large, the search goes on in the lower half, and otherwise in the upper half. Each step \
+halves what is left, so a list of a million items needs about twenty comparisons. The most \
+common mistake is to be off by one at either end, which is why the empty list should be the \
+first thing you test.
 
 The Moon always turns the same face towards the Earth, because it spins once in the time that it \
 takes to go round us. Its gravity raises the tides, and the friction of those tides is slowly \
-making our days longer. In return the Moon drifts away by a few centimetres every year, a distance \
-that astronomers measure by bouncing laser light off mirrors left on its surface.
+making our days longer. In return the Moon drifts away by a few centimetres every year, a \
+distance that astronomers measure by bouncing laser light off mirrors left on its surface.
 """
 
 

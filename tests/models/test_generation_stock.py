@@ -10,6 +10,8 @@ import opforge
 from support.generation import Rivals
 from support.models import tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 
 @pytest.mark.parametrize(
     ("options", "reason"),
@@ -79,7 +81,7 @@ def test_a_hook_is_called_for_each_token(name):
 def test_training_mode_and_autocast():
     rivals = Rivals(attention_dropout=0.5)
     rivals.generate(rivals.fast.train())
-    rivals.assert_path("training")
+    rivals.assert_path("dropout")
     with torch.autocast("cpu"):
         rivals.generate(rivals.fast.eval())
     rivals.assert_path("autocast")

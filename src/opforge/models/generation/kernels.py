@@ -20,7 +20,7 @@ def require_kernel(name: str, *args: Any) -> None:
         choice = which(getattr(ops, name), *args)
     except Error as error:
         raise Unserved(str(error).splitlines()[0]) from None
-    if choice.impl in (None, "reference"):
+    if choice.impl is None or choice.impl.startswith("reference"):
         reasons = "; ".join(
             f"{impl}: {' '.join(why.split())}" for impl, why in choice.rejected.items()
         )
