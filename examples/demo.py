@@ -1,4 +1,4 @@
-"""Generate text with a stock model and an accelerated one, and show what really ran."""
+"""Stream an answer from an accelerated model, show what really ran, and race the stock model."""
 
 import copy
 import statistics
@@ -16,11 +16,11 @@ import opforge
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
-NEW_TOKENS = 32
+NEW_TOKENS = 48
 ROUNDS = 3
 """A multiple of the number of rivals, so that each has every place in the order equally often."""
-OPERATORS = {"rms_norm", "rope", "swiglu"}
-"""Every layer of the model should call these."""
+OPERATORS = {"rms_norm", "rope", "swiglu", "decode_linear", "decode_attention"}
+"""Every layer should call these: the first three for the prompt, and the rest for each token."""
 
 
 def load() -> tuple[Any, Any, torch.Tensor]:
@@ -42,7 +42,7 @@ def load() -> tuple[Any, Any, torch.Tensor]:
         return transformers.LlamaForCausalLM(config).eval(), None, torch.arange(3, 19)[None]
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    print(f"{NAME}, float32: {QUESTION}")
+    print(f"{NAME}, float32")
     return model, tokenizer, prompt["input_ids"]
 
 
@@ -70,16 +70,16 @@ def why_not_on_kernels(calls: list[Any]) -> list[str]:
 
 
 def race(rivals: dict[str, Callable[[], list[int]]]) -> dict[str, list[float]]:
-    """Milliseconds a token, in each round. The order rotates, so that drift falls on all alike."""
+    """Tokens a second, in each round. The order rotates, so that drift falls on all alike."""
     names = list(rivals)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    rates: dict[str, list[float]] = {name: [] for name in names}
     for number in range(ROUNDS):
         first = number % len(names)
         for name in names[first:] + names[:first]:
             start = time.perf_counter()
             tokens = rivals[name]()
-            times[name].append((time.perf_counter() - start) / len(tokens) * 1e3)
-    return times
+            rates[name].append(len(tokens) / (time.perf_counter() - start))
+    return rates
 
 
 def main() -> int:
@@ -88,13 +88,19 @@ def main() -> int:
     stock, prompt = stock.to(device), prompt.to(device)
 
     fast = twin(stock)
-    print(f"\nopforge.accelerate(model)\n{opforge.accelerate(fast)}\n")
+    report = opforge.accelerate(fast)
     with opforge.trace() as calls:  # The first run builds the kernels.
         tokens = generate(fast, prompt)
-    print(tokenizer.decode(tokens, skip_special_tokens=True) if tokenizer else tokens)
+    print(f"\nopforge.accelerate(model)\n{report}\n")
+    if tokenizer:
+        print(f"> {QUESTION}")
+        streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        generate(fast, prompt, streamer=streamer)
+    else:
+        print(tokens)
     print("\nWhat ran:")
     for (op, impl), count in Counter((call.op, call.impl) for call in calls).items():
-        print(f"  {op:14} {impl:16} {count:5} calls")
+        print(f"  {op:20} {impl:16} {count:5} calls")
     if problems := why_not_on_kernels(calls):
         heading = "\nerror: the model is not on opforge's tuned kernels, so it was not timed"
         print(heading, *problems, sep="\n  ", file=sys.stderr)
@@ -111,11 +117,11 @@ def main() -> int:
     warm_up = {name: rival() for name, rival in rivals.items()}
     same = warm_up["opforge"] == warm_up["stock"]
     print(f"\nThe tokens {'match' if same else 'DIFFER from'} the stock model's.")
-    print(f"\nOn {device}, ms a token: the median and range of {ROUNDS} interleaved rounds")
-    times = race(rivals)
-    for name, each in times.items():
+    print(f"\nOn {device}, tokens a second: the median and range of {ROUNDS} interleaved rounds")
+    rates = race(rivals)
+    for name, each in rates.items():
         median = statistics.median(each)
-        speedup = statistics.median(times["stock"]) / median
+        speedup = median / statistics.median(rates["stock"])
         print(f"  {name:20} {median:6.1f}  ({min(each):.1f} to {max(each):.1f})  {speedup:.2f}x")
     return int(not same)
 

@@ -33,7 +33,7 @@ def test_it_fails_and_times_nothing_if_a_reference_ran(demo, capsys):
 
     printed = capsys.readouterr()
     assert "swiglu ran reference.torch" in printed.err
-    assert "ms a token" not in printed.out
+    assert "tokens a second" not in printed.out
 
 
 def test_it_fails_if_a_part_of_the_model_was_left_unchanged(demo, capsys, monkeypatch):
@@ -42,6 +42,15 @@ def test_it_fails_if_a_part_of_the_model_was_left_unchanged(demo, capsys, monkey
 
     assert demo["main"]() == 1
     assert "rope was never called" in capsys.readouterr().err
+
+
+def test_it_fails_if_the_stock_loop_ran(demo, capsys):
+    with opforge.policy(per_op={"sample": ["reference"]}):
+        assert demo["main"]() == 1
+
+    printed = capsys.readouterr()
+    assert "sample would run its reference" in printed.out
+    assert "decode_linear was never called" in printed.err
 
 
 def test_each_rival_takes_each_place_in_the_order(demo):
