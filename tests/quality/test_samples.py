@@ -186,3 +186,33 @@ def test_without_float64_the_exact_answer_comes_from_the_cpu(tmp_path, device, m
 
     assert (found["portable.honest"].detail, found["portable.honest"].calls) == ("", 3 * 7)
     assert "out is wrong" in found["portable.wrong"].detail
+
+
+def test_a_near_tie_that_a_variant_makes_may_go_either_way(tmp_path, device):
+    """The sigmoids of unequal tiny logits may round to the same float32."""
+    contract = """
+        @operator(dtypes=[float32, float16], outputs=("scores", "ids"))
+        def f(x: Tensor) -> tuple[Tensor, Tensor]:
+            return x.like((x.shape[0], 1)), x.like((x.shape[0], 1), int64)
+
+        @f.backward("x")
+        def gradient(grad_scores, x, ids):
+            chosen = (x.gather(1, ids).double() / 16).sigmoid()
+            slope = grad_scores * chosen * (1 - chosen) / 16
+            return torch.zeros_like(x).scatter(1, ids, slope.to(x))
+
+        @f.samples
+        def samples():
+            yield {"x": normal(300, 60)}
+    """
+    choose = """
+        def f(x):
+            scores = (x.to(torch.promote_types(x.dtype, torch.float32)) / 16).sigmoid()
+            ids = {}.argmax(1, keepdim=True)
+            return scores.gather(1, ids).to(x.dtype), ids
+    """
+    add_operator(
+        tmp_path, "f", contract, choose.format("scores"), coarser=choose.format("(scores + 4)")
+    )
+
+    assert failures(tmp_path, device) == {}

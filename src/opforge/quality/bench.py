@@ -11,6 +11,7 @@ import torch
 import torch._functorch.config
 
 from opforge.contract import DType
+from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, make_cases, read_samples
 from opforge.quality.subject import Subject, differentiable, preferring, with_gradients
@@ -55,7 +56,11 @@ def bench(
     for dtype in [dtype for dtype in dtypes if dtype in contract.dtypes] or contract.dtypes[:1]:
         for case in make_cases(contract, samples, dtype, device):
             contenders = _contenders(subject)
-            for direction in ("forward", "backward")[: 1 + bool(case.differentiable)]:
+            outputs = describe_call(contract, case.args)[0].outputs[: len(contract.returned)]
+            inexact = any(
+                each.dtype.is_floating or "complex" in each.dtype.name for each in outputs
+            )
+            for direction in ("forward", "backward")[: 1 + bool(case.differentiable and inexact)]:
                 # A compiled backward that reuses its saved buffers can run only once.
                 with torch._functorch.config.patch(donated_buffer=False):
                     rows = _rows(subject, case, direction, contenders, note, rounds)

@@ -110,6 +110,8 @@ def _make_case(
     wanted = () if contract.overwritten else sample.get("_gradients", contract.names)
     leading = args[contract.leading]
     label = repr(Tensor(tuple(leading.shape), own_dtype(leading.dtype)))
+    for name, arg in zip(contract.names, args, strict=True):
+        label += f" {name}={own_dtype(arg)}" if isinstance(arg, torch.dtype) else ""
     return Case(
         label=f"{label} {sample.get('_label', '')}".strip(),
         args=args,

@@ -85,15 +85,16 @@ class Answers:
         spread = self._spread.get(name) if self._takes_noise(name) else None
         if spread is None:
             spread = torch.zeros_like(exact, dtype=torch.float64)
+        if self._extreme:  # Errors of values that are all alike add up instead of averaging out.
+            spread = 2 * spread
         if not is_inexact(exact):
-            return spread
+            return 2 * spread
         if name not in self._bounds:
             plain = self.plain[name]
             self._bounds[name] = _Bounds(self._widened(plain), exact, plain.dtype, self._precision)
         bounds = self._bounds[name]
-        if self._extreme:  # Errors of values that are all alike add up instead of averaging out.
-            return bounds.own(2 * spread)
-        return bounds.own(spread).minimum(bounds.shared(spread))
+        own = bounds.own(spread)
+        return own if self._extreme else own.minimum(bounds.shared(spread))
 
     @cached_property
     def _precision(self) -> Precision:

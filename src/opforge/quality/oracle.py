@@ -41,12 +41,24 @@ class Oracle:
             return self._case.variant is None
         if self._case.variant and not self._is_in_range(self._outputs):
             return False
-        if self.has_gradients:
+        if self._has_gradients:
             _ = self._gradients
         return True
 
+    def knows_gradients(self, got: Named) -> bool:
+        """Whether the call that gave these outputs should have the reference's gradients.
+
+        Not if it broke a variant's near tie another way, and so chose other elements.
+        """
+        if not self._has_gradients or self._outputs is None:
+            return False
+        plain = self._outputs.plain
+        return self._case.variant is None or all(
+            is_inexact(tensor) or torch.equal(tensor, plain[name]) for name, tensor in got.items()
+        )
+
     @cached_property
-    def has_gradients(self) -> bool:
+    def _has_gradients(self) -> bool:
         if self._reference is None or not self._case.differentiable:
             return False
         return self._case.variant is None or self._is_in_range(self._gradients)
@@ -137,7 +149,8 @@ class Oracle:
         )
 
     def _takes_mask(self) -> bool:
-        with MaskFinder() as finder:
+        finder = MaskFinder()
+        with finder:
             if self._reference is not None:
                 self._call_reference(*map(copied, self._case.args))
         return finder.found

@@ -115,7 +115,7 @@ class Noise(Steps):
             return largest * precision.accumulation + precision.step * (name == "_log_softmax")
         if name == "_softmax_backward_data":
             # Flash attention takes its sum from the rounded output, not from these very terms.
-            return args[1] * _finite(args[0].square()).mean().sqrt() * precision.step
+            return _finite(args[0].square()).mean().sqrt().mul(args[1]) * precision.step
         return None
 
     def _underflowed(self, value: Any) -> Any:

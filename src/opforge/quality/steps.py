@@ -16,6 +16,9 @@ _IGNORES_MASKED = re.compile(
 class Steps(TorchDispatchMode):
     """Inside its block, every ATen operator goes through `take`, in a backward pass too."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def take(self, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 

@@ -32,7 +32,8 @@ class Trial:
         self.layouts = layouts
         self.oracle = Oracle(subject.contract, subject.operator.reference(), self.case)
 
-    def check_forward(self, implementation: Implementation, layout: str) -> None:
+    def check_forward(self, implementation: Implementation, layout: str) -> Named:
+        """Gives the results, if they are right."""
         # A variant is about values. Its sample has shown with both poisons what is left unwritten.
         poisons = POISONS[:1] if self.case.variant else POISONS
         results = [self._guarded_call(implementation, layout, poison) for poison in poisons]
@@ -41,6 +42,7 @@ class Trial:
         for got in results:
             if problem := self.oracle.wrong_output(got):
                 raise Wrong(problem)
+        return results[0]
 
     def check_backward(self, implementation: Implementation, layout: str) -> None:
         subject = self.subject

@@ -35,8 +35,8 @@ def broadcast(contract: Contract, case: Case) -> Case | None:
 class Variants:
     """Makes the variants of an operator's cases in one dtype.
 
-    All of a case's tensors turn negative or tiny together. They turn large or masked one at a
-    time, since a product of two would overflow: the first in every case, and each other once.
+    In each case, all tensors turn negative or tiny together, and the first turns large or masked.
+    Since a product of two can leave the range, each also turns tiny, large and masked alone, once.
     """
 
     def __init__(self, kinds: Sequence[str]) -> None:
@@ -53,18 +53,19 @@ class Variants:
                 for i in able
                 if case.sources[i].values.numel() >= _SIZEABLE
             }
-            if kind in ("negative", "tiny"):
-                groups = [able] if new or (able and not costly) else []
-            else:
-                groups = [[i] for i in able if i in new or (i == able[0] and not costly)]
-            for group in groups:
+            groups = [[i] for i in new if kind != "negative"]
+            if able and (new or not costly):
+                groups.insert(0, able if kind in ("negative", "tiny") else able[:1])
+            for group in dict.fromkeys(map(tuple, groups)):
                 if variant := _variant(case, kind, group):
                     yield variant
 
 
 def _may_become(kind: str, source: Source) -> bool:
     """normal(...) about zero stands for any number. uniform(...) promises its range."""
-    if not (is_arithmetic(source.values) and source.values.numel()):
+    if not (source.values.is_floating_point() and source.values.numel()):
+        return False
+    if kind != "negative" and not is_arithmetic(source.values):  # FP8 has no range to spare.
         return False
     if source.sample.fill == "normal":
         mean, std = source.sample.parameters
@@ -91,7 +92,7 @@ def _variant(case: Case, kind: str, numbers: Sequence[int]) -> Case | None:
 
 
 def _negative(source: Source) -> torch.Tensor:
-    values = -source.values.abs()
+    values = -source.values.double().abs()
     uniform = source.sample.fill == "uniform"
     return values.clamp(min=source.sample.parameters[0]) if uniform else values
 

@@ -50,6 +50,8 @@ def verify(
             if running and _prepare(trial, own, watch):
                 for implementation, result in running:
                     _run(trial, implementation, result, watch)
+            if results and not any(result.ok for result in results.values()):
+                break
             watch(Step(own, "making its samples"))
     except Error as error:
         return [Result(name, CONTRACT, ok=False, detail=str(error))]
@@ -133,8 +135,8 @@ def _run(trial: Trial, implementation: Implementation, result: Result, watch: Wa
         where = f"{trial.case.label}, {layout}"
         try:
             with _blaming(result, where, device, watch):
-                trial.check_forward(implementation, layout)
-                if layout in ("contiguous", "rows permuted") and trial.oracle.has_gradients:
+                got = trial.check_forward(implementation, layout)
+                if layout in ("contiguous", "rows permuted") and trial.oracle.knows_gradients(got):
                     watch(Step(result, f"{where}, backward"))
                     trial.check_backward(implementation, layout)
             if result.ok and trial.case.variant:
