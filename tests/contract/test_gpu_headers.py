@@ -89,3 +89,19 @@ def test_launches_overlap_only_where_the_code_can_wait(arch, tmp_path):
     for out, early in late_flip(x, True, delay), replayed:
         assert torch.equal(out, x.flip(0)) and bool(early) == (arch == "sm_90")
     assert not late_flip(x, False, delay)[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("arch", "seen"), [("sm_80", [0, 0]), ("sm_90", [1, 0])])
+def test_old_code_does_not_start_early_behind_new_code(arch, seen, tmp_path):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs Hopper or later")
+    project = shutil.copytree(TYPED, tmp_path / "typed")
+    write(project, {"src/typed/peek/build.toml": f'cuda.archs = ["{arch}"]'})
+    typed, flag = opforge.load(project), torch.zeros((), dtype=torch.int32, device="cuda")
+
+    for _ in range(2):  # The first round builds and loads.
+        typed.hold(flag, 200_000_000)
+        got = typed.peek(flag).tolist()
+
+    assert got == seen

@@ -17,6 +17,14 @@ def after_import(name: str, action: Callable[[], object]) -> None:
     sys.meta_path.insert(0, _Watcher(name, [action]))
 
 
+def once_imported(name: str, action: Callable[[], object]) -> None:
+    """The same, or now if it has been."""
+    if name in sys.modules:
+        action()
+    else:
+        after_import(name, action)
+
+
 class _Watcher:
     def __init__(self, name: str, actions: list[Callable[[], object]]) -> None:
         self.name = name

@@ -69,8 +69,9 @@ class Gradients:
             scope.current.get().record(scope.Record(name, package, REFERENCE))
         return outputs
 
-    def with_tangents(self, args: Sequence[Any]) -> Any:
-        outputs = self.run_reference(args, "forward-mode derivative")
+    def through_reference(self, args: Sequence[Any], purpose: str) -> Any:
+        """The call's result, made of PyTorch's own operators."""
+        outputs = self.run_reference(args, purpose)
         return as_result(
             [output.clone(memory_format=torch.contiguous_format) for output in outputs]
         )

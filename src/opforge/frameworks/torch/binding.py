@@ -90,7 +90,12 @@ class Binding:
         return sum(1 << i for i, (p, value) in pairs if p.launch_only and p.is_default(value))
 
     def _observed(self, *args: Any) -> Any:
-        return self._op(*plain_arguments(self.contract, args))
+        values = plain_arguments(self.contract, args)
+        if (
+            torch._C._is_tracing() and host.exporting_onnx()
+        ):  # This tracer sees a call before we do.
+            return self._gradients.through_reference(values, "ONNX form")
+        return self._op(*values)
 
     def _differentiable(self, *args: Any) -> Any:
         return self._gradients.record(self._run, *args)

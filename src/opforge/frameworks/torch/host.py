@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from pathlib import Path
 
 import torch
@@ -18,6 +19,11 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def exporting_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and bool(onnx.is_in_onnx_export())
 
 
 def forward_mode_possible() -> bool:

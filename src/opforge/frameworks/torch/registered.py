@@ -1,5 +1,6 @@
 """An operator's torch.library registration: the path of every call that something observes."""
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -7,14 +8,16 @@ from typing import Any, ClassVar
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 
-from opforge.build.modules import Modules
 from opforge.contract import Contract
-from opforge.frameworks.torch import transforms
+from opforge.frameworks.imports import once_imported
+from opforge.frameworks.torch import flops, transforms
 from opforge.frameworks.torch.autograd import Gradients
 from opforge.frameworks.torch.devices import torch_value
+from opforge.frameworks.torch.host import exporting_onnx
 from opforge.frameworks.torch.schema import free_name, has_stand_in, schema
 from opforge.runtime.registry import Operator
 
+_DTENSOR = "torch.distributed.tensor"
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 
 
@@ -26,7 +29,7 @@ class Registered:
     contract: Contract
     run: Callable[..., Any]
     gradients: Gradients
-    modules: Modules
+    operator: Operator
     _defaults: list[Any]
 
     @classmethod
@@ -42,7 +45,7 @@ class Registered:
         registered = cls._all[key]
         registered.contract, registered.run, registered.gradients = contract, run, gradients
         registered._defaults = [torch_value(each.default) for each in contract.parameters]
-        registered.modules = operator.folder.project.modules
+        registered.operator = operator
         return registered
 
     def __init__(self, namespace: str, name: str, contract: Contract) -> None:
@@ -59,6 +62,34 @@ class Registered:
             library.impl(name, self._autocast(getattr(torch._C.DispatchKey, key)), key)
         torch.library.register_fake(self.op, self._fake, lib=library)
         torch.library.register_vmap(self.op, self._vmap, lib=library)
+        # Both are slow to import, and most programs use neither.
+        once_imported("torch.utils.flop_counter", self._register_flops)
+        once_imported(_DTENSOR, self._register_dtensor)
+
+    def _register_flops(self) -> None:
+        def formula(*args: Any, out_val: Any, **named: Any) -> int:
+            return flops.count(self.contract, self.operator.reference(), self._whole(args))
+
+        counter = sys.modules["torch.utils.flop_counter"]
+        counter.register_flop_formula(self.op.overloadpacket, get_raw=True)(formula)
+
+    def _register_dtensor(self) -> None:
+        """For inference mode, which skips the autograd kernel."""
+
+        def rule(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
+            return self._on_dtensors(self._whole(args))
+
+        dtensor = sys.modules[_DTENSOR].DTensor
+        torch.library.register_torch_dispatch(self.op, dtensor, rule, lib=self._library)
+
+    def _on_dtensors(self, args: Sequence[Any]) -> Any:
+        from opforge.frameworks.torch import dtensors
+
+        return dtensors.call(self.operator.folder, self.op, args)
+
+    def _decomposed(self, args: Sequence[Any], purpose: str) -> Any:
+        transforms.check(self.contract, args)
+        return self.gradients.through_reference(args, purpose)
 
     def _whole(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that have their defaults."""
@@ -76,7 +107,7 @@ class Registered:
         # PyTorch's caches know an operator by name, and would keep a backward rule from before an
         # edit. This runs before they are asked, on the thread that asks them.
         tag = torch.compiler.config.cache_key_tag
-        if (digest := self.modules.digest) not in tag:
+        if (digest := self.operator.folder.project.modules.digest) not in tag:
             torch.compiler.config.cache_key_tag = f"{tag} opforge:{digest}"
         return transforms.fake(self.contract, self._whole(args))
 
@@ -102,9 +133,14 @@ class Registered:
             with torch.enable_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):
                 return below(*values)
 
+        if keys.has(torch._C.DispatchKey.Python):  # A subclass or a mode, as in every trace.
+            dtensor = getattr(sys.modules.get(_DTENSOR), "DTensor", ())
+            if any(isinstance(arg, dtensor) for arg in args):
+                return self._on_dtensors(args)
+            if exporting_onnx():
+                return self._decomposed(args, "ONNX form")
         if self.gradients.has_tangent(args):
-            transforms.check(self.contract, args)
-            return self.gradients.with_tangents(args)
+            return self._decomposed(args, "forward-mode derivative")
         if not self.gradients.needed(args):
             return below(*args)
         if not torch._C._are_functorch_transforms_active():
