@@ -5,7 +5,9 @@ NATIVE = $(shell git ls-files '*.h' '*.c' '*.cc' '*.cu' '*.hip')
 
 .PHONY: demo test lint format setup
 
+# PyTorch's CUDA build brings no nvcc, and without one a GPU would get no tuned kernel.
 demo: setup
+	@if nvidia-smi -L >/dev/null 2>&1; then VENV=$(VENV) .ci/install/nvcc.sh; fi
 	$(BIN)/python examples/demo.py
 
 test: setup

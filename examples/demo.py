@@ -1,8 +1,12 @@
 """Generate text with a stock model and an accelerated one, and show what really ran."""
 
+import copy
 import statistics
+import sys
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +18,9 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
 NEW_TOKENS = 32
 ROUNDS = 3
+"""A multiple of the number of rivals, so that each has every place in the order equally often."""
+OPERATORS = {"rms_norm", "rope", "swiglu"}
+"""Every layer of the model should call these."""
 
 
 def load() -> tuple[Any, Any, torch.Tensor]:
@@ -39,43 +46,78 @@ def load() -> tuple[Any, Any, torch.Tensor]:
     return model, tokenizer, prompt["input_ids"]
 
 
-def generate(model: Any, prompt: torch.Tensor) -> tuple[list[int], float]:
-    """The new tokens, and the milliseconds that each took."""
-    start = time.perf_counter()
-    output = model.generate(
-        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, do_sample=False
-    )
-    tokens = output[0, prompt.shape[1] :].tolist()
-    return tokens, (time.perf_counter() - start) / len(tokens) * 1e3
+def twin(model: Any) -> Any:
+    """A copy that shares the weights, so that every rival reads the same memory."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def generate(model: Any, prompt: torch.Tensor, **options: Any) -> list[int]:
+    options |= {"max_new_tokens": NEW_TOKENS, "do_sample": False}
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+    return output[0, prompt.shape[1] :].tolist()
+
+
+def why_not_on_kernels(calls: list[Any]) -> list[str]:
+    slow = {(call.op, call.impl) for call in calls if not call.impl.startswith("vendor.")}
+    absent = OPERATORS - {call.op for call in calls}
+    return [
+        *(
+            f"{op} ran {impl}; `opforge list` shows what is unavailable"
+            for op, impl in sorted(slow)
+        ),
+        *(f"{op} was never called; the report above says why" for op in sorted(absent)),
+    ]
+
+
+def race(rivals: dict[str, Callable[[], list[int]]]) -> dict[str, list[float]]:
+    """Milliseconds a token, in each round. The order rotates, so that drift falls on all alike."""
+    names = list(rivals)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(ROUNDS):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            start = time.perf_counter()
+            tokens = rivals[name]()
+            times[name].append((time.perf_counter() - start) / len(tokens) * 1e3)
+    return times
 
 
 def main() -> int:
-    model, tokenizer, prompt = load()
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    model, prompt = model.to(device), prompt.to(device)
+    stock, tokenizer, prompt = load()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    stock, prompt = stock.to(device), prompt.to(device)
 
-    report = opforge.accelerate(model)
-    print(f"\nopforge.accelerate(model)\n{report}\n")
+    fast = twin(stock)
+    print(f"\nopforge.accelerate(model)\n{opforge.accelerate(fast)}\n")
     with opforge.trace() as calls:  # The first run builds the kernels.
-        ours, _ = generate(model, prompt)
-    print(tokenizer.decode(ours, skip_special_tokens=True) if tokenizer else ours)
+        tokens = generate(fast, prompt)
+    print(tokenizer.decode(tokens, skip_special_tokens=True) if tokenizer else tokens)
     print("\nWhat ran:")
     for (op, impl), count in Counter((call.op, call.impl) for call in calls).items():
         print(f"  {op:14} {impl:16} {count:5} calls")
+    if problems := why_not_on_kernels(calls):
+        heading = "\nerror: the model is not on opforge's tuned kernels, so it was not timed"
+        print(heading, *problems, sep="\n  ", file=sys.stderr)
+        return 1
 
-    stock_ms, our_ms = [], []
-    for _ in range(ROUNDS):
-        our_ms.append(generate(model, prompt)[1])
-        report.undo()
-        stock, elapsed_ms = generate(model, prompt)
-        stock_ms.append(elapsed_ms)
-        report = opforge.accelerate(model)
-    before, after = statistics.median(stock_ms), statistics.median(our_ms)
-    print(f"\nThe tokens {'match' if ours == stock else 'DIFFER from'} the stock model's.")
-    print(
-        f"On {device}, ms a token: stock {before:.1f}, opforge {after:.1f} ({before / after:.2f}x)"
-    )
-    return int(ours != stock)
+    rivals = {
+        "stock": partial(generate, stock, prompt),
+        # On a GPU, transformers compiles the model for this cache.
+        "stock, static cache": partial(
+            generate, twin(stock), prompt, cache_implementation="static"
+        ),
+        "opforge": partial(generate, fast, prompt),
+    }
+    warm_up = {name: rival() for name, rival in rivals.items()}
+    same = warm_up["opforge"] == warm_up["stock"]
+    print(f"\nThe tokens {'match' if same else 'DIFFER from'} the stock model's.")
+    print(f"\nOn {device}, ms a token: the median and range of {ROUNDS} interleaved rounds")
+    times = race(rivals)
+    for name, each in times.items():
+        median = statistics.median(each)
+        speedup = statistics.median(times["stock"]) / median
+        print(f"  {name:20} {median:6.1f}  ({min(each):.1f} to {max(each):.1f})  {speedup:.2f}x")
+    return int(not same)
 
 
 if __name__ == "__main__":
