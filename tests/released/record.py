@@ -24,6 +24,8 @@ from . import RECORDED, stored
 COMMIT = "cead8d3"
 MODULES = ("opforge", "opforge.ops", "opforge.mindspore", "opforge.platforms")
 HEADERS = ("abi.h", "args.h", "dtype.h", "kernel.h")
+OTHER_TOOLS = ("CCACHE_", "CMAKE_", "LD_")
+"""These variables work whatever opforge's code says."""
 TABLES = {
     "": ["list"],
     "build.cpu": ["list"],
@@ -69,7 +71,7 @@ def record(release, scratch):
     env = stored.environment(stored.plugin(scratch))
 
     manual = "\n".join(path.read_text() for path in sorted(release.glob("**/*.md")))
-    documented = set(variables.VARIABLE.findall(manual))
+    documented = {n for n in variables.VARIABLE.findall(manual) if not n.startswith(OTHER_TOOLS)}
     calls = {name: _call(contract) for name, contract in _contracts().items()}
     surface = {
         "python": names.names(_python_names(manual)) | {"opforge:__version__": {}},

@@ -54,7 +54,7 @@ def runs(project, folder):
     return {
         "abi check": [unloadable],
         "abi diff": [folder / "old", folder / "new", "--used-by", folder / "user.cc"],
-        "bench": ["--device", "cpu", "--op", "weigh", "--dtype", "float32", "--rounds", "2"],
+        "bench": ["--device", "cpu", "--op", "pick", "--dtype", "float32", "--rounds", "2"],
         "build": ["--platform", "cpu", "--platform", "mindspore"],
         "deps install": ["offset"],
         "doctor": ["--require", "cpu"],
