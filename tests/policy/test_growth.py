@@ -73,6 +73,20 @@ def test_finding_a_sources_parameters_compiles_only_once(scaffold, capsys):
     assert "building" not in capsys.readouterr().err
 
 
+def test_a_warm_cache_serves_a_plugins_source_without_a_compiler(scaffold):
+    source = moved_kernel(scaffold)
+    grow(scaffold)
+    program = """
+        import sys, torch, opforge
+        opforge.register("myops::scale_add", "vendor.old", sys.argv[2], platform="cpu")
+        op, x = opforge.load(sys.argv[1]).scale_add, torch.ones(1)
+        plugin = op._opforge_binding.operator.implementations()[0]
+        print(opforge.which(op, x, x, 2.0).impl, plugin.why_unavailable())
+    """
+    for env in {}, {"OPFORGE_BUILD": "never", "CXX": None, "PATH": str(scaffold)}:
+        assert python(program, scaffold, source, env=env).stdout == "vendor.old None\n"
+
+
 def moved_kernel(project):
     return (project / KERNEL).rename(project / "plugin.cc")
 

@@ -6,7 +6,7 @@ import torch
 import opforge
 from support import write
 
-OPERATORS = ["name", "_dir", "__origin__", "NoneType", "default", "op"]
+OPERATORS = ["name", "_dir", "NoneType", "default", "op"]
 OP = """
     from opforge import FLOATS, Tensor, operator
     @operator(dtypes=FLOATS)

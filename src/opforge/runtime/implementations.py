@@ -76,6 +76,7 @@ class Native(Implementation):
         super().__init__(folder, identifier)
         self.platform = platform
         self._file = file
+        self._plugins_source = file if file is not None and file.suffix != ".so" else None
         self._kernels: dict[str | None, Kernel | str] = {}
 
     @property
@@ -83,6 +84,8 @@ class Native(Implementation):
         return (self.platform.name,)
 
     def why_unavailable(self) -> str | None:
+        if self._plugins_source:
+            return plugin_sources.why_unavailable(self.folder, self.platform, self._plugins_source)
         return libraries.why_unavailable(self.folder, self.platform, self._file)
 
     def kernel(self, arch: str | None) -> Kernel | str:
@@ -129,9 +132,11 @@ class Native(Implementation):
             copies += wanted
 
     def _library(self, arch: str | None) -> Path:
-        if self._file is None or self._file.suffix == ".so":
-            return libraries.find_library(self.folder, self.platform, arch, self._file)
-        return plugin_sources.find_library(self.folder, self.platform, arch, self._file)
+        if self._plugins_source:
+            return plugin_sources.find_library(
+                self.folder, self.platform, arch, self._plugins_source
+            )
+        return libraries.find_library(self.folder, self.platform, arch, self._file)
 
     def _error(self, phase: str, message: str) -> KernelError:
         reason = message or "it gave no reason"

@@ -24,15 +24,10 @@ _WANTS_MORE = re.compile(r"\bArgs\b|structured binding")
 def find_library(
     folder: OperatorFolder, platform: Platform, arch: str | None, source: Path
 ) -> Path:
-    first = growth.first_released(folder)
-    possible = growth.counts(folder.contract, first)
-    if first is None and b"OPFORGE_SIGNATURE" in source.read_bytes():
-        possible = possible[-1:]  # It reads the values by position, so it compiles with any.
+    possible = _counts(folder, source)
 
     def build(count: int) -> Path:
-        shorter = copy.copy(folder)
-        vars(shorter)["contract"] = growth.earlier(folder.contract, count)
-        return libraries.find_library(shorter, platform, arch, source)
+        return libraries.find_library(_shortened(folder, count), platform, arch, source)
 
     # The cache keeps no failures. An empty file says that a library is where a search ended, so
     # that the next process starts no compiler.
@@ -56,6 +51,29 @@ def find_library(
             notes.mkdir(parents=True, exist_ok=True)
             _note(notes, count, library).touch()
     return library
+
+
+def why_unavailable(folder: OperatorFolder, platform: Platform, source: Path) -> str | None:
+    """Without a compiler, the cache may hold it for any one form of the contract."""
+    for count in _counts(folder, source):
+        reason = libraries.why_unavailable(_shortened(folder, count), platform, source)
+        if reason is None:
+            break
+    return reason
+
+
+def _counts(folder: OperatorFolder, source: Path) -> range:
+    first = growth.first_released(folder)
+    possible = growth.counts(folder.contract, first)
+    if first is None and b"OPFORGE_SIGNATURE" in source.read_bytes():
+        return possible[-1:]  # It reads the values by position, so it compiles with any.
+    return possible
+
+
+def _shortened(folder: OperatorFolder, count: int) -> OperatorFolder:
+    shorter = copy.copy(folder)
+    vars(shorter)["contract"] = growth.earlier(folder.contract, count)
+    return shorter
 
 
 def _note(folder: Path, count: int, library: Path) -> Path:

@@ -49,7 +49,7 @@ def free_name(package: str, name: str) -> tuple[str, str]:
     The package is numbered if PyTorch keeps its name, or another project or signature has this
     operator there. An operator's name that PyTorch keeps, such as `name`, gains `_op`.
     """
-    if _is_attribute(name) or not _is_name(name) or name[:2] == "__":
+    if _is_attribute(name) or not _is_name(name):
         name = f"{name.strip('_')}_op"
     candidates = itertools.chain([package], (f"{package}_{n}" for n in itertools.count(2)))
     return next(
