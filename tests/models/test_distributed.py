@@ -133,6 +133,7 @@ def test_sharding_before_or_after_accelerate_gives_the_stock_models_gradients(tm
 
 
 if __name__ == "__main__":
+    tiny()  # While each rank still saves a checkpoint of its own.
     limit = datetime.timedelta(seconds=300)
     address = f"file://{sys.argv[2]}"
     dist.init_process_group("gloo", address, limit, world_size=2, rank=int(sys.argv[1]))
