@@ -6,6 +6,8 @@ import triton.language as tl
 
 from opforge import Tensor, float64
 
+from ..triton_portable import dot
+
 MAX_WIDTH = 256
 
 
@@ -35,12 +37,11 @@ def _rotate(
     entries = tl.load(matrix + columns[:, None] * WIDTH + columns[None, :], in_matrix, 0.0)
     values = tl.load(x + in_x, inside, 0.0)
     sines = tl.load(sin + in_table, inside, 0.0).to(tl.float32)
+    zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
     if BACKWARD:
-        turned = tl.dot(
-            (values * sines).to(values.dtype), tl.trans(entries), input_precision="ieee"
-        )
+        turned = dot(values * sines, tl.trans(entries), zeros)
     else:
-        turned = tl.dot(values, entries, input_precision="ieee") * sines
+        turned = dot(values, entries, zeros) * sines
     cosines = tl.load(cos + in_table, inside, 0.0).to(tl.float32)
     tl.store(out + in_x, values.to(tl.float32) * cosines + turned, inside)
 
