@@ -3,7 +3,12 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def kernels_only(fallbacks):
+    """A model must not match the stock one because references ran in place of the kernels."""
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
     """torch.compile stops compiling a function after eight graphs, whichever tests made them."""
     yield
     torch.compiler.reset()

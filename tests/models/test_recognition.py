@@ -97,6 +97,20 @@ def test_a_function_that_has_no_source_file():
     assert both(scope["forward"])[0] == ["rms_norm"]
 
 
+def test_parameters_with_the_names_of_builtins():
+    def forward(self, slice, type=None):
+        return (slice * scale(slice, self.eps))[..., :4]
+
+    assert both(forward)[0] == ["rms_norm"]
+    assert not both(lambda self, _v0: _v0 * scale(_v0, self.eps))[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_modules_that_are_not_python_are_passed_over():
+    model = nn.Sequential(torch.jit.trace(nn.ReLU(), torch.ones(1)), nn.LayerNorm(WIDTH))
+    assert opforge.accelerate(model).replaced == {"1": ("layer_norm",)}
+
+
 def test_both_ways_of_an_optional_argument():
     assert both(optional_residual, torch.randn(3, WIDTH), torch.randn(3, WIDTH))[0] == ["rms_norm"]
 

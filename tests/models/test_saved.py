@@ -1,15 +1,14 @@
 """Models that the released commit pickled or exported. The release itself writes them here."""
 
-import shutil
 import sys
 
 import pytest
 import torch
-from released.record import COMMIT
+from released.record import check_out
 from torch.testing import assert_close
 
 import opforge
-from support import REPOSITORY, python, run
+from support import python
 from support.models import batch, operators_of, tiny
 
 pytestmark = pytest.mark.slow
@@ -32,8 +31,6 @@ SAVE = """
         model, inputs = torch.load(f"{folder}/{family}.stock", weights_only=False)
         report = opforge.accelerate(model)
         results = model.train()(**inputs).loss, model.eval()(**inputs).logits
-        report.undo()
-        report = opforge.accelerate(model)
         torch.save((model, report, results), f"{folder}/{family}.pickle")
         program = torch.export.export(Logits(model), (inputs["input_ids"],))
         torch.export.save(program, f"{folder}/{family}.pt2")
@@ -42,14 +39,7 @@ SAVE = """
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    run("git", "archive", "--output", folder / "release.tar", COMMIT, cwd=REPOSITORY)
-    shutil.unpack_archive(folder / "release.tar", folder)
-    python(
-        "import hatch_build as b, pathlib; root = pathlib.Path('src').resolve();"
-        "b.compile_caller(root, root / b.CALLER)",
-        cwd=folder,
-    )
+    folder = check_out(tmp_path_factory.mktemp("release"))
     for family in FAMILIES:
         torch.save((tiny(family), batch()), folder / f"{family}.stock")
     path = ":".join([str(folder / "src"), *filter(None, sys.path)])

@@ -17,9 +17,17 @@ ROWS = torch.randint(3, VOCABULARY, (8, 9), generator=torch.Generator().manual_s
 def settings(folder, **others):
     return {
         "output_dir": str(folder),
-        "max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2,
-        "optim": "sgd", "learning_rate": 0.05, "bf16": False, "use_cpu": True,
-        "logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True,
+        "max_steps": 3,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",
+        "learning_rate": 0.05,
+        "bf16": False,
+        "use_cpu": True,
+        "logging_steps": 1,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
     } | others
 
 

@@ -2,11 +2,24 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import opforge
 from opforge import ops
-from support.models import DENSE, SPARSE, batch, compare, gradients, operators_of, pair, step, tiny
+from support.models import (
+    DENSE,
+    SPARSE,
+    VOCABULARY,
+    batch,
+    compare,
+    gradients,
+    loaded,
+    operators_of,
+    pair,
+    step,
+    tiny,
+)
 
 TRAINED = {"rms_norm", "add_rms_norm", "rope", "swiglu", "linear_cross_entropy"}
 ROUTED = {"moe_topk", "moe_permute", "grouped_matmul", "moe_unpermute"}
@@ -80,6 +93,20 @@ def test_gradient_checkpointing(family, reentrant, device):
     stock, fast = pair(family, device)
     fast.gradient_checkpointing_enable({"use_reentrant": reentrant})
     train_both(stock, fast, device, use_cache=False)
+
+
+def test_an_encoder_and_decoder():
+    sizes = {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, feed_forward_proj="gated-gelu", decoder_start_token_id=0, **sizes
+    )
+    torch.manual_seed(0)
+    config.dropout_rate = 0.0
+    stock = loaded(transformers.T5ForConditionalGeneration(config)).train()
+    fast = copy.deepcopy(stock)
+    opforge.accelerate(fast)
+    train_both(stock, fast)
+    assert "linear_cross_entropy" in operators_of(fast)
 
 
 def test_frozen_weights_get_no_gradient():

@@ -35,16 +35,22 @@ TABLES = {
 """Each sort of table under [tool.opforge], with a command that reads it."""
 
 
+def check_out(scratch):
+    """The release, from git's history, with its caller compiled."""
+    release, archive = scratch / "release", scratch / "release.tar"
+    run("git", "archive", "--output", archive, COMMIT, cwd=REPOSITORY)
+    shutil.unpack_archive(archive, release)
+    python(
+        "import hatch_build as b, pathlib; root = pathlib.Path('src').resolve();"
+        "b.compile_caller(root, root / b.CALLER)",
+        cwd=release,
+    )
+    return release
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        release, archive = Path(scratch, "release"), Path(scratch, "release.tar")
-        run("git", "archive", "--output", archive, COMMIT, cwd=REPOSITORY)
-        shutil.unpack_archive(archive, release)
-        python(
-            "import hatch_build as b, pathlib; root = pathlib.Path('src').resolve();"
-            "b.compile_caller(root, root / b.CALLER)",
-            cwd=release,
-        )
+        release = check_out(Path(scratch))
         env = os.environ | {
             "PYTHONPATH": f"{release}/src:{REPOSITORY}/tests",
             "OPFORGE_CACHE_DIR": f"{scratch}/cache",

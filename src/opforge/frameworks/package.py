@@ -1,6 +1,5 @@
 """Presents a project's operators as the functions of a Python module."""
 
-import importlib
 import os
 import sys
 import threading
@@ -33,11 +32,6 @@ def present(project: Project, operators: dict[str, registry.Operator]) -> Module
     module = ModuleType(project.package, f"The operators in {project.root}.")
     _Exports(module, operators)
     return module
-
-
-def library() -> Any:
-    """The built-in library, found at run time as any other project would be."""
-    return importlib.import_module("opforge.ops")
 
 
 def export(package: str) -> None:

@@ -12,6 +12,7 @@ import torch
 from opforge.models import hub
 from opforge.models.planner import Planner
 from opforge.models.plans import Plan, always, never, own_forward
+from opforge.models.tracing import origins
 from opforge.models.tracing.bytecode import global_chains
 
 MAX_PROOFS = 16
@@ -68,7 +69,8 @@ def run(part: Part, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return plan.proof.forward(module, *args, **kwargs)
     if part.swappable:
         hub.reinstall(part.swappable)
-    if (proof := part.current(module).proof) is None:
+    plan = part.plan
+    if (proof := (plan if plan.holds(module) else part.current(module)).proof) is None:
         return own_forward(module, *args, **kwargs)
     part.ran = True
     return proof.forward(module, *args, **kwargs)
@@ -145,7 +147,7 @@ def _held(function: Any, module: Any) -> Iterator[Any]:
         yield from (function.func, *function.args, *function.keywords.values())
     elif isinstance(function, FunctionType):
         yield from function.__defaults__ or ()
-        yield from inspect.getclosurevars(function).nonlocals.values()
+        yield from origins.closed_over(function).values()
         for name, *_ in global_chains(function.__code__):
             if isinstance(value := function.__globals__.get(name), Forward | MethodType):
                 yield value

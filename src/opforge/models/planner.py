@@ -11,6 +11,7 @@ from opforge.models.plans import Plan, Proof
 from opforge.models.traced import Skipped, prove_callees, prove_forward
 from opforge.models.tracing.graph import Unproved
 from opforge.models.tracing.program import Program
+from opforge.models.tracing.trace import following
 
 Prover = Callable[[Program, Any, Collection[str]], Proof]
 
@@ -41,8 +42,8 @@ class Planner:
 
 
 def _prove(module: Any, skip: Collection[str]) -> Plan:
-    program, forward = Program(), type(module).forward
-    program.pin("type(self).forward", forward)
+    program, forward = Program(), getattr(type(module), "forward", None)  # TorchScript has none.
+    program.pin("getattr(type(self), 'forward', None)", forward)
     expected = any(_EXPECTED.search(base.__name__) for base in type(module).__mro__)
     if not isinstance(forward, FunctionType):
         return Plan(program.checker(), None, "its forward is not a Python function", expected)
@@ -56,7 +57,7 @@ def _prove(module: Any, skip: Collection[str]) -> Plan:
     failed: dict[str, bool] = {}
     for prover in provers:
         try:
-            with program.trial() as guards:
+            with program.trial() as guards, following():
                 proof = prover(program, module, skip)
         except Unproved as error:
             failed |= guards

@@ -174,7 +174,7 @@ class _Writer:
         if isinstance(value, Node):
             return self._names.get(value) or str(value.target)
         if type(value) is slice:
-            return f"slice{self._value((value.start, value.stop, value.step))}"
+            return self._program.name(slice) + self._value((value.start, value.stop, value.step))
         if type(value) is dict:
             items = (f"{self._value(key)}: {self._value(item)}" for key, item in value.items())
             return f"{{{', '.join(items)}}}"

@@ -1,5 +1,6 @@
 """Proofs by tracing: of a whole forward, or of the plain functions that it calls."""
 
+import re
 from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
@@ -41,7 +42,7 @@ def prove_function(
                     children[call] = look_inside(program, call), guards
                 except Unproved as reason:
                     children[call] = None, guards
-                    doubts.append(Unproved(f"calls {call.target[5:]}, which {reason}"))
+                    doubts.append(Unproved(f"calls {_child_name(call)}, which {reason}"))
         return children[call][0]
 
     def wanted(fusion: Fusion) -> bool:
@@ -64,7 +65,11 @@ def prove_function(
         hub.require_no_other_kernel(program, module, None)
     forward = rewrite(program, function, list(zip(graphs, placed, strict=True)), declined.set)
     operators = tuple(dict.fromkeys(each.fusion.operators[0] for each in reversed(fusions)))
-    return Proof(forward, operators, declined, absorbed=tuple(c.target[5:] for c in bypassed))
+    return Proof(forward, operators, declined, absorbed=tuple(map(_child_name, bypassed)))
+
+
+def _child_name(call: Node) -> str:
+    return re.sub(r"\._modules\['(\w+)'\]", r".\1", call.target).removeprefix("self.")
 
 
 def prove_forward(program: Program, module: Any, skip: Collection[str]) -> Proof:

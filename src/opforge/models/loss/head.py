@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opforge.models.linear import is_plain_linear
-from opforge.models.loss.logits import Logits, Product
+from opforge.models.loss.logits import Logits, Product, made_real
 from opforge.models.loss.outputs import without_logits
 from opforge.models.patterns.fusion import fits, is_autocast
 from opforge.models.plans import Flag, Proof
@@ -29,7 +29,10 @@ def head_name(module: Any) -> str | None:
         return None
     if "labels" not in inspect.signature(type(module).forward).parameters:
         return None
-    head = module.get_output_embeddings()
+    try:
+        head = module.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
     return next((name for name, child in module.named_children() if child is head), None)
 
 
@@ -59,11 +62,11 @@ def prove_head(program: Program, module: Any, skip: Collection[str]) -> Proof:
             for kind, silent in kinds:
                 if type(output) is kind:
                     fused.set()
-                    return silent(**{k: _real(v) for k, v in output.items() if k != "logits"})
+                    return silent(**{k: made_real(v) for k, v in output.items() if k != "logits"})
         declined.set()
         if isinstance(output, dict):
-            return type(output)(**{key: _real(value) for key, value in output.items()})
-        return tuple(map(_real, output))
+            return type(output)(**{key: made_real(value) for key, value in output.items()})
+        return made_real(output)
 
     decorated = origins.redecorated(stock, deferring)
     position = list(signature(core).parameters).index("labels") - 1
@@ -109,7 +112,8 @@ def _output_classes(core: Any) -> list[tuple[Any, Any]]:
         for each in named
         if isinstance(each, type)
         and issubclass(each, dict)
-        and "logits" in [field.name for field in dataclasses.fields(each)]  # type: ignore[arg-type]
+        and dataclasses.is_dataclass(each)
+        and "logits" in [field.name for field in dataclasses.fields(each)]
     ]
     if not kinds:
         raise Unproved("returns no output class that has logits")
@@ -121,10 +125,6 @@ def _wants_logits(model: Any, kwargs: dict[str, Any]) -> bool:
     as_dict, kept = kwargs.get("return_dict"), kwargs.get("logits_to_keep", 0)
     as_dict = model.config.return_dict if as_dict is None else as_dict
     return not as_dict or not isinstance(kept, int) or kept != 0
-
-
-def _real(value: Any) -> Any:
-    return value.real() if isinstance(value, Logits) else value
 
 
 class _Deferring:

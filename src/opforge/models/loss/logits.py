@@ -131,18 +131,18 @@ class Logits:
             if function is _CROSS_ENTROPY and (loss := _loss(*args, **kwargs)) is not None:
                 return loss
         return function(
-            *_made_real(args), **{name: _made_real(each) for name, each in kwargs.items()}
+            *made_real(args), **{name: made_real(each) for name, each in kwargs.items()}
         )
 
 
-def _made_real(value: Any) -> Any:
+def made_real(value: Any) -> Any:
     if isinstance(value, Logits):
         return value.real()
-    return type(value)(map(_made_real, value)) if type(value) in (tuple, list) else value
+    return type(value)(map(made_real, value)) if type(value) in (tuple, list) else value
 
 
 def _on_real(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self.real(), name)(*_made_real(args))
+    return lambda self, *args: getattr(self.real(), name)(*made_real(args))
 
 
 _OPERATORS = "add radd iadd sub rsub isub rtruediv neg pow matmul lt le gt ge eq ne len setitem"

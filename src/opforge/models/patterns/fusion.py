@@ -115,9 +115,12 @@ def dtype_sources(node: Any, inputs: Sequence[Any]) -> tuple[int, ...] | None:
 
 
 def promoted(sources: tuple[int, ...], tensors: Sequence[Any]) -> torch.dtype:
-    dtypes = [torch.float32 if index < 0 else tensors[index].dtype for index in sources]
-    # Two different dtypes among the kernels' three can only meet in float32.
-    return dtypes[0] if dtypes.count(dtypes[0]) == len(dtypes) else torch.float32
+    dtype: torch.dtype = tensors[sources[0]].dtype
+    for index in sources:
+        # Two different dtypes among the kernels' three can only meet in float32.
+        if index < 0 or tensors[index].dtype is not dtype:
+            return torch.float32
+    return dtype
 
 
 def cast(tensor: Any, dtype: torch.dtype) -> Any:

@@ -156,17 +156,17 @@ def _centred(node: Any) -> Any:
 
 
 def _takes(x: Any, width: int | None, *vectors: Any) -> bool:
-    if not fits(x) or x.ndim == 0 or (width is not None and x.shape[-1] != width):
+    if not fits(x) or not (shape := x.shape) or (width is not None and shape[-1] != width):
         return False
     for vector in vectors:
-        if vector is not None and not (fits(vector) and vector.shape == x.shape[-1:]):
+        if vector is not None and not (fits(vector) and vector.shape == (shape[-1],)):
             return False
     return True
 
 
 def _is_swapped(x: torch.Tensor) -> bool:
     """Whether it is [B, heads, S, D] with the tokens outermost, which the result should keep."""
-    return x.ndim == 4 and x.stride(1) < x.stride(2)
+    return x.ndim == 4 and not x.is_contiguous() and x.stride(1) < x.stride(2)
 
 
 def rms_norm(

@@ -160,14 +160,16 @@ def rotate(
         return None
 
     dtype = q.dtype if q.dtype is cos.dtype and not upcast else torch.float32
+    # A sum of products keeps its input's order in memory, where a concatenation is contiguous.
+    # With the tokens outermost, attention's output needs no copy.
+    swap = not (half_tables or q.is_contiguous()) and width is None and q.stride(1) < q.stride(2)
+    if q.dtype is cos.dtype is dtype and not (single or unbatched or half_tables or swap):
+        return ops.rope(q, k, cos, sin, interleaved, axis, width is not None)
     if half_tables:
         cos, sin = _doubled(cos, interleaved), _doubled(sin, interleaved)
     rows = [cast(x, dtype) for x in ((q,) if single else (q, other))]
     if gathered:
         rows = [torch.cat((x[..., ::2], x[..., 1::2]), -1) for x in rows]
-    # A sum of products keeps its input's order in memory, where a concatenation is contiguous.
-    # With the tokens outermost, attention's output needs no copy.
-    swap = not half_tables and width is None and q.stride(1) < q.stride(2)
     if swap:
         rows, axis = [x.transpose(1, 2) for x in rows], 3 - axis
     second = rows[0].narrow(axis, 0, 0) if single else rows[1]

@@ -1,5 +1,6 @@
 """Whose code a function is, and how a library's decorators wrap it."""
 
+import contextlib
 import os
 import sys
 from types import BuiltinFunctionType, CellType, FunctionType
@@ -22,18 +23,19 @@ def comes_from(value: Any, *packages: str) -> bool:
     return (named.__module__ or "").partition(".")[0] in packages
 
 
+def closed_over(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has not been given a value.
+            values[name] = cell.cell_contents
+    return values
+
+
 def _inner(function: FunctionType) -> FunctionType | None:
     inner = getattr(function, "__wrapped__", None)
     if isinstance(inner, FunctionType) and comes_from(function, *_LIBRARIES):
-        return inner if any(_holds(cell, inner) for cell in function.__closure__ or ()) else None
+        return inner if any(each is inner for each in closed_over(function).values()) else None
     return None
-
-
-def _holds(cell: CellType, value: Any) -> bool:
-    try:
-        return cell.cell_contents is value
-    except ValueError:
-        return False
 
 
 def undecorated(function: FunctionType) -> FunctionType:
@@ -46,8 +48,9 @@ def redecorated(function: FunctionType, core: Any) -> Any:
     """A copy of those decorators round another function, so that they still run as they are."""
     if (inner := _inner(function)) is None:
         return core
-    replaced = CellType(redecorated(inner, core))
-    cells = tuple(replaced if _holds(cell, inner) else cell for cell in function.__closure__ or ())
+    names = {name for name, value in closed_over(function).items() if value is inner}
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    cells = tuple(CellType(redecorated(inner, core)) if n in names else cell for n, cell in pairs)
     return copy_of(function, function.__globals__, cells)
 
 
@@ -63,8 +66,7 @@ def swappable_function(value: Any) -> FunctionType | None:
     if not (hasattr(type(value), "kernel_layer_name") and comes_from(forward, "kernels")):
         return None
     assert isinstance(forward, FunctionType)
-    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
-    inner = cells["func"].cell_contents if "func" in cells else None
+    inner = closed_over(forward).get("func")
     return inner if isinstance(inner, FunctionType) else None
 
 

@@ -24,7 +24,7 @@ _HOLDS = """\
 def holds(self):
     try:
         return bool({visible} and ({hidden_now}() if {compiling}() else {hidden}))
-    except (AttributeError, LookupError, TypeError):
+    except Exception:  # What a guard reads is gone, or is now another kind of thing.
         return False
 """
 

@@ -149,6 +149,12 @@ class Sandbox:
 
     def attribute(self, owner: Any, path: str, name: str) -> Any:
         program, place = self.program, attribute(path, name)
+        if table := _table_of(owner, name):
+            # The same value in a tenth of the time of Module.__getattr__, unless it gets hidden.
+            program.pin(f"type({path})", type(owner))
+            program.require(f"{name!r} not in {path}.__dict__")
+            program.guards[f"{name!r} not in {program.name(type(owner))}.__dict__"] = False
+            return self.read(vars(owner)[table][name], f"{path}.{table}[{name!r}]")
         if not isinstance(owner, ModuleType | type):
             declared = inspect.getattr_static(type(owner), name, None)
             on_class = attribute(f"type({path})", name)
@@ -215,6 +221,17 @@ class Sandbox:
             return twin(*args, **kwargs)
 
         return run
+
+
+def _table_of(owner: Any, name: str) -> str | None:
+    """Where a module keeps this parameter, buffer or child."""
+    if getattr(type(owner), "__getattr__", None) is not torch.nn.Module.__getattr__:
+        return None
+    if name in vars(owner) or hasattr(type(owner), name):
+        return None
+    return next(
+        (t for t in ("_parameters", "_buffers", "_modules") if name in vars(owner)[t]), None
+    )
 
 
 class _Parent:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from types import FunctionType
 from typing import Any
@@ -54,6 +55,8 @@ def _trace(
     for parameter in parameters:
         name = parameter.name
         value = None if name in absent else Symbol(sandbox.recorder, Node("input", (), name))
+        if re.match(r"_(v?\d|fused$)|(getattr|super)$", name):
+            raise Unproved(f"has a parameter {name}, a name that the generated code needs")
         if parameter.kind is parameter.VAR_POSITIONAL:
             raise Unproved(f"takes *{name}")
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -64,7 +67,7 @@ def _trace(
             kwargs[name] = value
         else:
             args.append(value)
-    with _following():
+    with following():
         result = plain(sandbox.function(function, outermost=True)(*args, **kwargs))
 
     used = {*nodes_in(result), *(each for n in sandbox.recorder.nodes for each in n.operands)}
@@ -103,7 +106,7 @@ def look_inside(program: Program, call: Node) -> Any:
         program.require(f"not {unobserved}")
         raise Unproved("has hooks, or something else has replaced its forward")
     program.require(unobserved)
-    with _following():
+    with following():
         run = sandbox.function(forward)
         result = plain(run(Held(sandbox, child, path), Symbol(sandbox.recorder, args[0])))
     if any(node.mutates or node.op in ("module", "other") for node in sandbox.recorder.nodes):
@@ -128,7 +131,7 @@ def is_faithful(forward: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _following() -> Iterator[None]:
+def following() -> Iterator[None]:
     try:
         yield
     except Exception as error:
