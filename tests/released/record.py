@@ -24,6 +24,8 @@ from . import RECORDED, stored
 COMMIT = "cead8d3"
 MODULES = ("opforge", "opforge.ops", "opforge.mindspore", "opforge.platforms")
 HEADERS = ("abi.h", "args.h", "dtype.h", "kernel.h")
+OTHER_TOOLS = ("CCACHE_", "CMAKE_", "LD_")
+"""These variables work whatever opforge's code says."""
 TABLES = {
     "": ["list"],
     "build.cpu": ["list"],
@@ -33,16 +35,22 @@ TABLES = {
 """Each sort of table under [tool.opforge], with a command that reads it."""
 
 
+def check_out(scratch):
+    """The release, from git's history, with its caller compiled."""
+    release, archive = scratch / "release", scratch / "release.tar"
+    run("git", "archive", "--output", archive, COMMIT, cwd=REPOSITORY)
+    shutil.unpack_archive(archive, release)
+    python(
+        "import hatch_build as b, pathlib; root = pathlib.Path('src').resolve();"
+        "b.compile_caller(root, root / b.CALLER)",
+        cwd=release,
+    )
+    return release
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        release, archive = Path(scratch, "release"), Path(scratch, "release.tar")
-        run("git", "archive", "--output", archive, COMMIT, cwd=REPOSITORY)
-        shutil.unpack_archive(archive, release)
-        python(
-            "import hatch_build as b, pathlib; root = pathlib.Path('src').resolve();"
-            "b.compile_caller(root, root / b.CALLER)",
-            cwd=release,
-        )
+        release = check_out(Path(scratch))
         env = os.environ | {
             "PYTHONPATH": f"{release}/src:{REPOSITORY}/tests",
             "OPFORGE_CACHE_DIR": f"{scratch}/cache",
@@ -69,7 +77,7 @@ def record(release, scratch):
     env = stored.environment(stored.plugin(scratch))
 
     manual = "\n".join(path.read_text() for path in sorted(release.glob("**/*.md")))
-    documented = set(variables.VARIABLE.findall(manual))
+    documented = {n for n in variables.VARIABLE.findall(manual) if not n.startswith(OTHER_TOOLS)}
     calls = {name: _call(contract) for name, contract in _contracts().items()}
     surface = {
         "python": names.names(_python_names(manual)) | {"opforge:__version__": {}},

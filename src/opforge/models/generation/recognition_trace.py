@@ -30,7 +30,6 @@ _MASK_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids"}
 _CACHE_NAMES = ("cache", "past_key_values")
 _PASSED_THROUGH = {"position_ids", "use_cache", "dropout", "scaling"}
 _GETTERS = ("get_text_config", "get_input_embeddings")
-_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def trace_model(program: Program, model: Any) -> Node:
@@ -125,10 +124,6 @@ class _WholeModel(Sandbox):
     def attribute(self, owner: Any, path: str, name: str) -> Any:
         if name in _GETTERS:
             return lambda: self.read(getattr(owner, name)(), f"{path}.{name}()")
-        for table in _TABLES if isinstance(owner, torch.nn.Module) else ():
-            if name in vars(owner)[table]:  # A tenth of the time of Module.__getattr__.
-                self.program.pin(f"type({path})", type(owner))
-                return self.read(vars(owner)[table][name], f"{path}.{table}[{name!r}]")
         found = super().attribute(owner, path, name)
         return bool(found) if name == "training" else found
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from types import FunctionType
 from typing import Any
@@ -54,6 +55,8 @@ def _trace(
     for parameter in parameters:
         name = parameter.name
         value = None if name in absent else Symbol(sandbox.recorder, Node("input", (), name))
+        if re.match(r"_(v?\d|fused$)|(getattr|super)$", name):
+            raise Unproved(f"has a parameter {name}, a name that the generated code needs")
         if parameter.kind is parameter.VAR_POSITIONAL:
             raise Unproved(f"takes *{name}")
         if parameter.kind is parameter.VAR_KEYWORD:
