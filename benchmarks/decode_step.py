@@ -6,6 +6,7 @@ The weights are random, and have the sizes of real models. There is no host code
 """
 
 import functools
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -155,7 +156,7 @@ def breakdown_us(graph: torch.cuda.CUDAGraph) -> dict[str, float]:
     kernels.sort(key=lambda each: each.time_range.end)
     products = ["qkv", "output", "gate", "down"] * (sum("multiply" in k.name for k in kernels) // 4)
     roles, times = iter([*products, "head"]), defaultdict(list)
-    for before, kernel in zip(kernels, kernels[1:], strict=False):
+    for before, kernel in itertools.pairwise(kernels):
         name = kernel.name.removeprefix("void ").split("<")[0].split("(")[0]
         role = next(roles) if "multiply" in name else name
         times[role].append(kernel.time_range.end - before.time_range.end)
@@ -164,13 +165,12 @@ def breakdown_us(graph: torch.cuda.CUDAGraph) -> dict[str, float]:
 
 def main() -> None:
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
-    for work in WORK:
-        step = make_step(work)
-        graph = capture(step)
-        print(f"{work}: {median_ms(graph):.3f} ms")
-        print(
-            "   ", ", ".join(f"{role} {us:.1f}" for role, us in breakdown_us(graph).items()), "us"
-        )
+    steps = [make_step(work) for work in WORK]
+    graphs = [capture(step) for step in steps]
+    times = [median_ms(graph) for graph in graphs]  # Before the profiler has been attached.
+    for work, graph, ms in zip(WORK, graphs, times, strict=True):
+        parts = ", ".join(f"{role} {us:.1f}" for role, us in breakdown_us(graph).items())
+        print(f"{work}: {ms:.3f} ms\n    {parts} us")
 
 
 if __name__ == "__main__":

@@ -14,12 +14,10 @@ namespace mma_product {
 
 constexpr int height = 16, batch = 8, most_warps = 16;
 
-// Tuned on an H100, over whole steps of Llama-3.2-1B and Llama-3-8B.
-constexpr int depth = 4;  // The pieces of each of its two weight rows that a lane loads at once.
-constexpr int depth_int8 = 4;
-constexpr int least_warps = 4;
-constexpr int warps_per_processor = 16;  // In the whole grid, where the tiles are few.
-constexpr int prefetch_kb = 128;         // For each of the blocks that start first.
+// The pieces of each of its two weight rows that a lane loads at once. This, and the number of
+// warps, were tuned on an H100 over whole steps of Llama-3.2-1B and Llama-3-8B. Prefetching more
+// weights into L2 made the steps slower.
+constexpr int pieces = 4;
 
 using Piece = gpu::Pack<uint32_t, 4>;
 
@@ -93,17 +91,6 @@ __device__ gpu::Pack<uint32_t, 2> quad_of(const Piece& piece, int quad) {
   }
 }
 
-// The blocks that start while earlier kernels run ask for more weights than their registers hold.
-template <typename W, typename T, bool Gated>
-__device__ void prefetch_tiles(const Product<T, Gated>& p, int tile, int early, int row_bytes) {
-  const int whole = p.width * sizeof(W), turn = threadIdx.x / height;
-  const int64_t later = tile + int64_t{turn} * early;
-  const int bytes = clamp(row_bytes - int64_t{turn} * whole, 0, whole);
-  if (tile >= early || bytes == 0 || later * p.template outputs_in<height> >= p.outputs) return;
-  prefetch(p.template weights_of<W>(p.template weight_row<height>(later, threadIdx.x % height)),
-           bytes);
-}
-
 // float16 has too little range for x times the norm's weight, so its x is normalised first.
 template <typename T, bool Gated>
 __device__ float norm_factor(const Product<T, Gated>& p, const T* x, float (*squares)[batch]) {
@@ -124,8 +111,7 @@ __device__ float norm_factor(const Product<T, Gated>& p, const T* x, float (*squ
 
 template <typename T, typename W, bool Gated, bool Normed>
 __global__ void __launch_bounds__(most_warps * 32)
-    multiply(const Product<T, Gated> p, int batches, int early, int prefetch_row_bytes) {
-  constexpr int pieces = sizeof(W) == 1 ? depth_int8 : depth;
+    multiply(const Product<T, Gated> p, int batches) {
   constexpr int columns = gpu::widest<W>, x_pieces = columns / 8, step = 4 * columns;
   // bfloat16 leaves the norm's factor until the end, which saves a pass over x and a barrier.
   constexpr bool deferred = Normed && !is_half<T>;
@@ -158,7 +144,6 @@ __global__ void __launch_bounds__(most_warps * 32)
   const int own_row = threadIdx.x / height, own_place = threadIdx.x % height;
   Finisher<T, Gated, height> finisher(p, tile, own_row < batch ? first + own_row : p.rows,
                                       own_place);
-  prefetch_tiles<W>(p, tile, early, prefetch_row_bytes);
 
   gpu::wait_for_previous();
   finisher.load_residual(p);
@@ -233,16 +218,13 @@ opforge::Status launch(const opforge::Context& context, const Product<T, Gated>&
                        int processors) {
   const int batches = ceil_div(p.rows, batch);
   const int64_t blocks = ceil_div(p.outputs, p.template outputs_in<height>) * batches;
-  const int64_t rounds =
-      ceil_div(p.width, 4 * gpu::widest<W> * (sizeof(W) == 1 ? depth_int8 : depth));
-  int warps = batch * height / 32;
-  while (warps < most_warps && warps < rounds &&
-         (warps < least_warps || 2 * warps * blocks <= processors * warps_per_processor)) {
-    warps *= 2;
-  }
+  // Where the tiles are few, more warps keep enough loads in flight to fill the memory's queues.
+  const int64_t wanted = clamp(processors * most_warps / blocks, 4 * sizeof(W), most_warps);
+  const int64_t useful = ceil_div(p.width, 4 * gpu::widest<W> * pieces);
+  int warps = batch * height / 32;  // A thread for each result.
+  while (2 * warps <= wanted && warps < useful) warps *= 2;
   const auto kernel = p.norm_weight ? multiply<T, W, Gated, true> : multiply<T, W, Gated, false>;
-  return launch_chained(context, kernel, blocks, warps * 32, p, batches, processors,
-                        prefetch_kb * 1024 / height);
+  return launch_chained(context, kernel, blocks, warps * 32, p, batches);
 }
 
 }  // namespace mma_product

@@ -1,7 +1,7 @@
 // A few lanes share each place of the cache, eight columns to a lane, and keep a running softmax.
 //
 // A short cache gets a block for each query head, and one launch. A long one is cut into splits of
-// its live part, where a block serves up to four query heads from one read, and a second launch
+// its live part, where a block serves two query heads from one read, and a second launch
 // merges them. The grid depends on the capacity alone, so a graph can replay it at any length.
 #include <type_traits>
 
@@ -10,13 +10,14 @@
 
 constexpr int threads = 256, warps = threads / gpu::lane_group;
 constexpr int columns = 8, widest_head = columns * gpu::lane_group;
-constexpr int shared_heads = 4, most_splits = 64;
+constexpr int most_splits = 64;
 constexpr float lowest = -3e38f;  // Not -inf, which could be subtracted from itself.
 
 // Tuned on an H100, over whole steps of Llama-3.2-1B and Llama-3-8B.
+constexpr int shared_heads = 2;
 constexpr int longest_unsplit = 1024;
 constexpr int shortest_split = 128;
-constexpr int blocks_per_processor = 1;
+constexpr int blocks_per_processor = 2;
 constexpr int prefetch_kb = 128;  // Of keys, and of values, for each block.
 
 struct Span {
@@ -258,7 +259,7 @@ struct DecodeAttention {
     const bool is_long = longest > longest_unsplit;
     const bool packed = p.size % columns == 0 && gpu::packable(args.q) &&
                         gpu::packable(args.k_cache) && gpu::packable(args.v_cache);
-    const bool shares = packed && is_long && p.heads_per_group > 2;
+    const bool shares = packed && is_long && p.heads_per_group > 1;
     kernel = shares   ? attend<T, shared_heads, 4, true>
              : packed ? attend<T, 1, gpu::widest<T>, true>
                       : attend<T, 1, 1, false>;

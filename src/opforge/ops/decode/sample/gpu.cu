@@ -113,50 +113,71 @@ __global__ void __launch_bounds__(scoring_threads) score(const Choice p) {
   gpu::store(p.keys + thread * each_lane + 4, keys[1]);
 }
 
-// A row's keys, of which each group of lanes has a run of chunks.
-struct Row {
-  const uint32_t* keys;
-  const Wide* bests;
-  int begin, end;
+// A lane's classes in one chunk.
+struct Share {
+  Keys keys[2];
 
-  __device__ bool reaches(int chunk, uint32_t cut) const { return bests[chunk] >> 32 >= cut; }
-
+  __device__ void load(const uint32_t* row_keys, int chunk) {
+    keys[0] = gpu::load<4>(row_keys + first_id(chunk));
+    keys[1] = gpu::load<4>(row_keys + first_id(chunk) + 4);
+  }
+  __device__ uint32_t operator[](int i) const { return keys[i / 4][i % 4]; }
   __device__ static int first_id(int chunk) {
     return chunk * chunk_size + threadIdx.x % gpu::lane_group * each_lane;
   }
+};
 
-  // Calls visit(key, id) for this lane's classes in the chunk that reach the cut.
-  template <typename Visit>
-  __device__ void in_chunk(int chunk, uint32_t cut, const Visit& visit) const {
-    const int first = first_id(chunk);
-    const Keys own[2] = {gpu::load<4>(keys + first), gpu::load<4>(keys + first + 4)};
-#pragma unroll
-    for (int i = 0; i < each_lane; ++i) {
-      if (own[i / 4][i % 4] >= cut) visit(own[i / 4][i % 4], first + i);
-    }
+// A row's keys. Each group of lanes has a run of chunks, from `begin`.
+struct Row {
+  const uint32_t* keys;
+  const Wide* bests;
+  int chunks, begin, run;
+
+  __device__ bool reaches(int chunk, uint32_t cut) const {
+    return chunk < chunks && bests[chunk] >> 32 >= cut;
   }
 
+  // Calls visit(key) for this lane's keys from low to high. Every thread of the block calls.
   template <typename Visit>
-  __device__ void from(uint32_t cut, const Visit& visit) const {
-    for (int chunk = begin; chunk < end; ++chunk) {
-      if (reaches(chunk, cut)) in_chunk(chunk, cut, visit);
+  __device__ void between(uint32_t low, uint32_t high, const Visit& visit) const {
+    constexpr int depth = 4;
+    const int lane = threadIdx.x % gpu::lane_group;
+    for (int done = 0; done < run; done += gpu::lane_group) {
+      const bool is_live = done + lane < run && reaches(begin + done + lane, low);
+      uint32_t live = group_scan(uint32_t{is_live} << lane).total;
+      for (int chunk = begin + done; live; live >>= depth, chunk += depth) {
+        Share shares[depth];
+#pragma unroll
+        for (int j = 0; j < depth; ++j) {
+          if (live >> j & 1) shares[j].load(keys, chunk + j);
+        }
+#pragma unroll
+        for (int j = 0; j < depth; ++j) {
+          if (!(live >> j & 1)) continue;
+#pragma unroll
+          for (int i = 0; i < each_lane; ++i) {
+            if (shares[j][i] - low <= high - low) visit(shares[j][i]);
+          }
+        }
+      }
     }
   }
 };
 
 // The highest key from low to high such that the amounts at or above it come to `need`, or else
-// low. walk(low, add) calls add(key, amount) for this thread's keys of at least low.
+// low; or a key up to `slack` below that one. walk(low, high, add) calls add(key, amount) for this
+// thread's keys in that range.
 template <typename Walk>
-__device__ uint32_t find_cut(uint32_t low, uint32_t high, uint32_t need, const Walk& walk) {
+__device__ uint32_t find_cut(uint32_t low, uint32_t high, uint32_t need, uint32_t slack,
+                             const Walk& walk) {
   __shared__ uint32_t bins[threads], found_bin, found_above;
-  while (low < high) {
+  while (high - low > slack) {
     int shift = 0;
     while ((high - low) >> shift >= threads) ++shift;
     bins[threadIdx.x] = 0;
     __syncthreads();
-    walk(low, [&](uint32_t key, uint32_t amount) {
-      if (key <= high) atomicAdd(&bins[(high - key) >> shift], amount);
-    });
+    walk(low, high,
+         [&](uint32_t key, uint32_t amount) { atomicAdd(&bins[(high - key) >> shift], amount); });
     __syncthreads();
     const uint32_t own = bins[threadIdx.x];
     const Scan<uint32_t> lanes = group_scan(own), groups = scan_groups(lanes.total);
@@ -183,87 +204,100 @@ __device__ inline Wide best_of(const Wide* bests, int chunks) {
   return group_max(maxima[threadIdx.x % gpu::lane_group]);
 }
 
-__global__ void __launch_bounds__(threads) choose(const Choice p) {
-  gpu::release_next();
-  const int run = ceil_div(p.chunks, warps), begin = threadIdx.x / gpu::lane_group * run;
-  const int64_t first_chunk = int64_t{blockIdx.x} * p.chunks;
-  const Row row{p.keys + first_chunk * chunk_size, p.bests + first_chunk, begin,
-                static_cast<int>(clamp(begin + run, 0, p.chunks))};
-  gpu::wait_for_previous();
+// Probabilities as whole numbers, in which the best class has `unit`.
+struct Masses {
+  static constexpr float unit = 0x1p32f;
+  static constexpr float range = 23;  // A score this far below the best has no mass.
+  uint32_t top_key;
 
-  const Wide best = best_of(row.bests, p.chunks);
-  const uint32_t top_key = best >> 32;
-  const float top = score_of(top_key);
-  if (!p.uniform || fabsf(top) == INFINITY) {
-    if (threadIdx.x == 0) p.out[blockIdx.x] = ~static_cast<uint32_t>(best);
-    return;
+  __device__ float top() const { return score_of(top_key); }
+  __device__ float weight(uint32_t key) const { return __expf(score_of(key) - top()); }
+  __device__ Wide of(uint32_t key, float least) const {
+    return weight(key) >= least ? static_cast<Wide>(weight(key) * unit) : 0;
   }
-  const float uniform = p.uniform[blockIdx.x];
-  constexpr float unit = 0x1p32f;  // The mass of the best class.
-  const auto weight_of = [&](uint32_t key) { return __expf(score_of(key) - top); };
-  uint32_t cut = key_of(top - 23);  // Lower scores have no mass.
-  const auto mass_of = [&](uint32_t key, float least) {
-    const float weight = weight_of(key);
-    return weight >= least ? static_cast<Wide>(weight * unit) : 0;
-  };
-  const auto mass_of_group = [&](float least) {
+  __device__ Wide of_run(const Row& row, uint32_t cut, float least) const {
     Wide mass = 0;
-    row.from(cut, [&](uint32_t key, int) { mass += mass_of(key, least); });
+    row.between(cut, top_key, [&](uint32_t key) { mass += of(key, least); });
     return group_scan(mass).total;
+  }
+};
+
+__device__ inline uint32_t cut_of_top_k(const Row& row, uint32_t cut, uint32_t top_key, int k) {
+  // At least k classes reach the k-th best of the chunks' bests, so a rough one rules out most.
+  cut = find_cut(cut, top_key, k, 1 << 13, [&](uint32_t low, uint32_t high, const auto& add) {
+    for (int chunk = threadIdx.x; chunk < row.chunks; chunk += threads) {
+      const uint32_t key = row.bests[chunk] >> 32;
+      if (low <= key && key <= high) add(key, 1);
+    }
+  });
+  return find_cut(cut, top_key, k, 0, [&](uint32_t low, uint32_t high, const auto& add) {
+    row.between(low, high, [&](uint32_t key) { add(key, 1); });
+  });
+}
+
+__device__ inline uint32_t cut_of_top_p(const Row& row, uint32_t cut, Masses masses, float top_p) {
+  constexpr float whole = 0x1p31f;
+  const float scale = whole * Masses::unit / scan_groups(masses.of_run(row, cut, 0)).total;
+  // The classes below this score have less than 1 - top_p between them.
+  const uint32_t bound = key_of(masses.top() + logf((1 - top_p) / (row.chunks * chunk_size)));
+  const auto walk = [&](uint32_t low, uint32_t high, const auto& add) {
+    row.between(low, high, [&](uint32_t key) { add(key, masses.weight(key) * scale + 0.5f); });
   };
+  return find_cut(bound > cut ? bound : cut, masses.top_key, fmaxf(top_p * whole, 1), 0, walk);
+}
 
-  if (p.top_k > 0) {
-    // At least k classes reach the k-th best of the chunks' bests.
-    cut = find_cut(cut, top_key, p.top_k, [&](uint32_t low, const auto& add) {
-      for (int chunk = threadIdx.x; chunk < p.chunks; chunk += threads) {
-        if (row.reaches(chunk, low)) add(row.bests[chunk] >> 32, 1);
-      }
-    });
-    cut = find_cut(cut, top_key, p.top_k, [&](uint32_t low, const auto& add) {
-      row.from(low, [&](uint32_t key, int) { add(key, 1); });
-    });
-  }
-  if (p.top_p < 1) {
-    constexpr float whole = 0x1p31f;
-    const float scale = whole * unit / scan_groups(mass_of_group(0)).total;
-    // The classes below this score have less than 1 - top_p between them.
-    const uint32_t bound = key_of(top + logf((1 - p.top_p) / p.classes));
-    cut = find_cut(bound > cut ? bound : cut, top_key, fmaxf(p.top_p * whole, 1),
-                   [&](uint32_t low, const auto& add) {
-                     row.from(low,
-                              [&](uint32_t key, int) { add(key, weight_of(key) * scale + 0.5f); });
-                   });
-  }
-
-  // The groups' masses narrow the draw to a run of chunks, and then the whole block takes that run.
+// The runs' masses narrow the draw to one run, and then the whole block takes that run's chunks.
+__device__ inline void draw(const Row& row, uint32_t cut, Masses masses, float min_p, float uniform,
+                            int64_t* out) {
   __shared__ int drawn_begin;
   __shared__ Wide drawn_rest;
-  const Wide own = mass_of_group(p.min_p);
-  const Scan<Wide> groups = scan_groups(own);
-  Wide rest = static_cast<double>(fminf(fmaxf(uniform, 0), 1 - 0x1p-24f)) * groups.total;
-  if (threadIdx.x % gpu::lane_group == 0 && groups.before <= rest && rest < groups.before + own) {
-    drawn_begin = begin, drawn_rest = rest - groups.before;
+  const Wide own = masses.of_run(row, cut, min_p);
+  const Scan<Wide> runs = scan_groups(own);
+  Wide rest = static_cast<double>(fminf(fmaxf(uniform, 0), 1 - 0x1p-24f)) * runs.total;
+  if (threadIdx.x % gpu::lane_group == 0 && runs.before <= rest && rest < runs.before + own) {
+    drawn_begin = row.begin, drawn_rest = rest - runs.before;
   }
   __syncthreads();
   rest = drawn_rest;
-  for (int first = drawn_begin; first < p.chunks; first += warps) {
+  for (int first = drawn_begin; first < row.chunks; first += warps) {
     const int chunk = first + threadIdx.x / gpu::lane_group;
-    const bool is_live = chunk < p.chunks && row.reaches(chunk, cut);
-    Wide mass = 0;
-    if (is_live)
-      row.in_chunk(chunk, cut, [&](uint32_t key, int) { mass += mass_of(key, p.min_p); });
-    const Scan<Wide> lanes = group_scan(mass), chunks = scan_groups(lanes.total);
-    Wide sum = chunks.before + lanes.before;
-    if (sum <= rest && rest < sum + mass) {
-      row.in_chunk(chunk, cut, [&](uint32_t key, int id) {
-        const Wide before = sum;
-        sum += mass_of(key, p.min_p);
-        if (before <= rest && rest < sum) p.out[blockIdx.x] = id;
-      });
+    Share share{};
+    if (row.reaches(chunk, cut)) share.load(row.keys, chunk);
+    Wide sums[each_lane + 1] = {};
+#pragma unroll
+    for (int i = 0; i < each_lane; ++i) {
+      sums[i + 1] = sums[i] + (share[i] >= cut ? masses.of(share[i], min_p) : 0);
+    }
+    const Scan<Wide> lanes = group_scan(sums[each_lane]), chunks = scan_groups(lanes.total);
+    const Wide before = chunks.before + lanes.before;
+#pragma unroll
+    for (int i = 0; i < each_lane; ++i) {
+      if (before + sums[i] <= rest && rest < before + sums[i + 1])
+        *out = Share::first_id(chunk) + i;
     }
     if (rest < chunks.total) break;
     rest -= chunks.total;
   }
+}
+
+__global__ void __launch_bounds__(threads) choose(const Choice p) {
+  gpu::release_next();
+  const int run = ceil_div(p.chunks, warps), begin = threadIdx.x / gpu::lane_group * run;
+  const int64_t first_chunk = int64_t{blockIdx.x} * p.chunks;
+  const Row row{p.keys + first_chunk * chunk_size, p.bests + first_chunk, p.chunks, begin, run};
+  gpu::wait_for_previous();
+
+  const Wide best = best_of(row.bests, p.chunks);
+  const Masses masses{static_cast<uint32_t>(best >> 32)};
+  if (!p.uniform || fabsf(masses.top()) == INFINITY) {
+    if (threadIdx.x == 0) p.out[blockIdx.x] = ~static_cast<uint32_t>(best);
+    return;
+  }
+  const float uniform = p.uniform[blockIdx.x];
+  uint32_t cut = key_of(masses.top() - Masses::range);
+  if (p.top_k > 0) cut = cut_of_top_k(row, cut, masses.top_key, p.top_k);
+  if (p.top_p < 1) cut = cut_of_top_p(row, cut, masses, p.top_p);
+  draw(row, cut, masses, p.min_p, uniform, p.out + blockIdx.x);
 }
 
 struct Sample {
