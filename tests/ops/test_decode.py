@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import opforge
 from opforge import ops
+from support.docs import blocks
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
@@ -28,6 +29,10 @@ def assert_near(got, exact, dtype):
 
 def normed(x, weight, offset=0.0):
     return functional.rms_norm(x.double(), x.shape[-1:], offset + weight.double(), 1e-6)
+
+
+def test_the_manuals_example():
+    exec(blocks("docs/operators/decode.md", "python")[0], {})
 
 
 @DTYPES

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from opforge import ops
+from support.library import LIBRARY
 
 
 def stock_probabilities(logits, history, banned, options):
@@ -70,3 +71,17 @@ def test_a_row_with_no_distribution_still_gives_a_class(value, device):
 
     assert 0 <= ops.sample(logits).item() < 300
     assert 0 <= ops.sample(logits, uniform, top_k=5, top_p=0.5).item() < 300
+
+
+@pytest.mark.parametrize(
+    ("uniform", "top_p", "allowed"),
+    [(0.3, 1.0, [1]), (0.6, 1.0, [1, 2]), (0.99, 0.7, [2]), (0.0, 0.8, [0, 1])],
+)
+def test_verify_allows_a_second_answer_only_on_a_boundary(uniform, top_p, allowed):
+    check = LIBRARY.operators["sample"].contract.accuracy["out"].function
+    logits = torch.tensor([0.15, 0.45, 0.35, 0.05]).log().expand(6, -1)
+    ids = torch.arange(-1, 5)
+
+    right = check(ids, None, logits, torch.full((6,), uniform), None, None, 1, 1, 0, top_p, 0)
+
+    assert ids[right].tolist() == allowed
