@@ -34,6 +34,7 @@ class Decoder:
         self._layout = Layout.of(architecture, len(request.ids))
         self.device = self._layout.device
         self._length, self._final_length = request.length, final_length
+        self._run: graphs.Step | None
         self._take_workspace(ROOM_AHEAD)
         if self._workspace.key != self._key:
             self._rehearse()
@@ -72,7 +73,7 @@ class Decoder:
         self._workspace = self._pool.take(self._layout, length)
         self._step = Step(self._architecture, self._matrices, self._workspace)
         self._key = scope.current.get().policy_key, self._step.key()
-        self._run: graphs.Step | None = None
+        self._run = None
         if self._workspace.key != self._key:
             self._workspace.key = self._workspace.replay = None
 

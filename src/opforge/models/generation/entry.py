@@ -49,7 +49,7 @@ class Generate:
             self._note_stock(engine, str(reason))
         else:
             loop = functools.partial(self._run_loop, engine, kwargs.values())
-            return stock(_stand_in_class(type(model))(model, loop), *args, **kwargs)
+            return stock(_stand_in_class(model.__class__)(model, loop), *args, **kwargs)
         return stock(model, *args, **kwargs)
 
     def _run_loop(
