@@ -16,6 +16,26 @@ from support import REPOSITORY, python
 from support.generation import Rivals, prompts
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+IN_PYTHON = """
+    import sys
+    sys.path.insert(0, "tests")
+    import opforge, torch
+    from support.generation import Rivals
+
+    def waiting(q, k_cache, v_cache, starts, slot, scale, window=None, soft_cap=None):
+        slot.item()
+        with opforge.policy(per_op={"decode_attention": ["vendor"]}):
+            return opforge.ops.decode_attention(q, k_cache, v_cache, starts, slot, scale)
+
+    rivals = Rivals("llama", sys.argv[1])
+    opforge.register("decode_attention", "portable.waiting", waiting)
+    with opforge.policy(per_op={"decode_attention": ["portable.waiting"]}):
+        with opforge.trace() as calls:
+            rivals.agree()
+    print(sum(call.impl == "portable.waiting" for call in calls))
+    torch.cuda.empty_cache()
+    rivals.agree(do_sample=True, top_k=1)
+"""
 
 
 def workspaces():
@@ -60,10 +80,29 @@ def test_a_change_between_calls_is_seen(change, device):
 def test_a_replaced_weight_is_freed(device):
     rivals = Rivals("llama", device)
     rivals.agree()
-    old = weakref.ref(rivals.fast.model.layers[0].mlp.up_proj.weight)
+    old = weakref.ref(rivals.fast.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    assert old() is not None
     replace_parameters(rivals.fast)
     gc.collect()
     assert old() is None
+
+
+def test_a_call_keeps_its_weights_if_the_model_is_moved_meanwhile(device):
+    rivals = Rivals("llama", device)
+
+    def move(ids, scores):
+        if ids.shape[1] == 15:
+            rivals.fast.half()
+        return scores
+
+    got = rivals.generate(rivals.fast, logits_processor=[move])
+    assert torch.equal(got, rivals.generate(rivals.stock))
+
+
+def test_a_policy_can_choose_an_implementation_in_python():
+    """In another process, since a registration lasts."""
+    done = python(IN_PYTHON, "cpu", cwd=REPOSITORY)
+    assert done.stdout.split() == ["22"]
 
 
 def test_calls_of_other_shapes_and_modes_follow_each_other(device):
@@ -102,20 +141,27 @@ def test_a_call_inside_a_call(device):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
-@pytest.mark.parametrize("calls_before", [0, 3])
-def test_an_error_in_a_step_leaves_the_model_usable(error, calls_before, device, monkeypatch):
-    """The first fails in the rehearsal. The second fails in a step, or on a GPU in the capture."""
-    rivals, remaining = Rivals("llama", device), iter(range(calls_before - 1))
-    attend = opforge.ops.decode_attention
+@pytest.mark.parametrize(
+    ("place", "name", "calls_before"),
+    [
+        ("cpu", "decode_attention", 0),  # In the rehearsal.
+        ("cpu", "sample", 4),
+        pytest.param("cuda", "sample", 4, marks=pytest.mark.gpu),
+        pytest.param("cuda", "decode_attention", 2, marks=pytest.mark.gpu),  # In the capture.
+    ],
+)
+def test_an_error_in_a_step_leaves_the_model_usable(error, place, name, calls_before, monkeypatch):
+    rivals, remaining = Rivals("llama", place), iter(range(calls_before))
+    operator = getattr(opforge.ops, name)
 
     def failing(*args):
         if next(remaining, None) is None:
             raise error
-        return attend(*args)
+        return operator(*args)
 
-    failing._opforge_binding = attend._opforge_binding
+    failing._opforge_binding = operator._opforge_binding
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(opforge.ops, "decode_attention", failing)
+        patch.setattr(opforge.ops, name, failing)
         rivals.generate(rivals.fast)
     rivals.agree()
 
@@ -207,25 +253,6 @@ def test_another_thread_can_draw_and_allocate_during_a_capture(monkeypatch):
 
 @pytest.mark.gpu
 def test_an_implementation_that_cannot_be_captured_runs_without_a_graph():
-    done = python(
-        """
-        import sys
-        sys.path.insert(0, "tests")
-        import opforge, torch
-        from support.generation import Rivals
-
-        def waiting(q, k_cache, v_cache, starts, slot, scale, window=None, soft_cap=None):
-            slot.item()
-            with opforge.policy(per_op={"decode_attention": ["vendor"]}):
-                return opforge.ops.decode_attention(q, k_cache, v_cache, starts, slot, scale)
-
-        rivals = Rivals("llama", "cuda")
-        opforge.register("decode_attention", "portable.waiting", waiting)
-        with opforge.policy(per_op={"decode_attention": ["portable.waiting"]}):
-            rivals.agree()
-        torch.cuda.empty_cache()
-        rivals.agree(do_sample=True, top_k=1)
-        """,
-        cwd=REPOSITORY,
-    )
+    done = python(IN_PYTHON, "cuda", cwd=REPOSITORY)
+    assert done.stdout.split() == ["22"]
     assert done.stderr.count("runs without a CUDA graph") == 1

@@ -10,6 +10,7 @@ from opforge.models.generation import caches, graphs
 from opforge.models.generation.architecture import Architecture
 from opforge.models.generation.kernels import Rehearsal
 from opforge.models.generation.products import Matrices
+from opforge.models.generation.recording import Recording
 from opforge.models.generation.request import Request
 from opforge.models.generation.step import Step
 from opforge.models.generation.workspace import Layout, Pool
@@ -55,18 +56,21 @@ class Decoder:
         """The logits that follow these tokens. They last until the next step."""
         if self._length == self._workspace.capacity:
             self._grow()
-        workspace = self._workspace
-        if self._run is None:
-            eager = functools.partial(self._step.run, ops)
-            workspace.replay = workspace.replay or graphs.capture(eager, self.device)
-            self._run = workspace.replay or eager
-        workspace.tokens.copy_(tokens)
+        self._run = self._run or self._fastest_step()
+        self._workspace.tokens.copy_(tokens)
         self._length += 1
         return self._run()
 
     def finish(self) -> None:
         graphs.wait(self.device)
         self._pool.give_back(self._workspace)
+
+    def _fastest_step(self) -> graphs.Step:
+        if self.device.type == "cpu":
+            return Recording(self._step)
+        workspace, eager = self._workspace, functools.partial(self._step.run, ops)
+        workspace.replay = workspace.replay or graphs.capture(eager, self.device)
+        return workspace.replay or eager
 
     def _take_workspace(self, room: int) -> None:
         length = min(self._length + room, self._final_length)

@@ -14,7 +14,7 @@ from opforge.models.generation.decoder import Decoder
 from opforge.models.generation.kernels import OPERATORS
 from opforge.models.generation.outcome import Unserved
 from opforge.models.generation.patches import longest_sequence
-from opforge.models.generation.products import own_matrices
+from opforge.models.generation.products import own_matrices, products
 from opforge.models.generation.recognition import Recogniser
 from opforge.models.generation.request import Request, read
 from opforge.models.generation.stopping import Stopping
@@ -104,6 +104,6 @@ def _require_within_limits(
     if final_length > limit:
         raise Unserved(f"the model changes its rotary tables past {limit} positions")
     rows = len(request.ids)
-    layer = sum(w.numel() for each in own_matrices(architecture)[:4] for w in each.weights)
+    layer = sum(each.weight.numel() for group in products(architecture)[:4] for each in group)
     if rows > max(_FEW_ROWS, _MOST_PRODUCTS // layer):
         raise Unserved(f"a batch of {rows} is too large for the few-row products")

@@ -25,7 +25,9 @@ def products(architecture: Architecture) -> list[tuple[Linear, ...]]:
 
 
 def own_matrices(architecture: Architecture) -> list[Matrices]:
-    return [Matrices(tuple(each.weight for each in group)) for group in products(architecture)]
+    return [
+        Matrices(tuple(each.weight.detach() for each in group)) for group in products(architecture)
+    ]
 
 
 def joined_bias(group: tuple[Linear, ...]) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """One token through the whole model, in six operators a layer."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +25,15 @@ class _Layer(NamedTuple):
     after_mlp: Arguments | None
 
 
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
 class Step:
-    """Reads the workspace's tokens, extends its cache, and advances its counters."""
+    """Reads the workspace's tokens, extends its cache, and advances its counters.
+
+    It holds the weights detached, so that their memory lasts if the model is moved meanwhile.
+    """
 
     def __init__(
         self, architecture: Architecture, matrices: list[Matrices], workspace: Workspace
@@ -48,32 +56,39 @@ class Step:
             for index, layer in enumerate(architecture.layers)
         )
         self._head = (*_single(head), None, *_norm(architecture.norm), torch.float32)
-        self._embedding, self._soft_cap = architecture.embedding, architecture.soft_cap
+        self._embedding, self._soft_cap = architecture.embedding.detach(), architecture.soft_cap
         scale = architecture.embedding_scale
         self._scale = None if scale is None else keep("scale", scale)
 
-    def run(self, ops: Any) -> torch.Tensor:
-        """The float32 logits [rows, vocabulary]."""
+    def run(self, ops: Any, do: Callable[..., Any] = _call) -> torch.Tensor:
+        """The float32 logits [rows, vocabulary].
+
+        PyTorch's own functions work in place and go through `do`, so that they can be recorded.
+        """
         linear, gated_linear = ops.decode_linear, ops.decode_gated_linear
         rope_cache, attend = ops.rope_cache, ops.decode_attention
-        x = self._embedding.index_select(0, self._workspace.tokens)
+        tokens = self._workspace.tokens
+        x = self._embedding.new_empty(len(tokens), self._embedding.shape[1])
+        do(functools.partial(torch.index_select, out=x), self._embedding, 0, tokens)
         if self._scale is not None:
-            x *= self._scale
+            do(x.mul_, self._scale)
         for qkv, rope, attention, out, after_attention, gated, down, after_mlp in self._layers:
             y = attend(rope_cache(linear(x, *qkv), *rope), *attention).flatten(1)
             if after_attention is None:
                 x = linear(y, *out, x)
             else:
-                x = x + ops.rms_norm(linear(y, *out), *after_attention)
+                x = do(ops.rms_norm(linear(y, *out), *after_attention).add_, x)
             y = gated_linear(x, *gated)
             if after_mlp is None:
                 x = linear(y, *down, x)
             else:
-                x = x + ops.rms_norm(linear(y, *down), *after_mlp)
+                x = do(ops.rms_norm(linear(y, *down), *after_mlp).add_, x)
         logits: torch.Tensor = linear(x, *self._head)
         if self._soft_cap is not None:
-            logits.div_(self._soft_cap).tanh_().mul_(self._soft_cap)
-        self._workspace.counters.add_(1)
+            do(logits.div_, self._soft_cap)
+            do(logits.tanh_)
+            do(logits.mul_, self._soft_cap)
+        do(self._workspace.counters.add_, 1)
         return logits
 
     def key(self) -> list[Any]:
@@ -82,8 +97,8 @@ class Step:
         return list(_flattened((ends, self._layers, self._head)))
 
     def _bias(self, index: int, group: tuple[Linear, ...]) -> torch.Tensor | None:
-        if len(group) == 1 or all(each.bias is None for each in group):
-            return group[0].bias
+        if all(each.bias is None for each in group):
+            return None
         return self._workspace.keep(("bias", index), joined_bias(group))
 
     def _layer(
@@ -99,7 +114,7 @@ class Step:
         tables = (None, None) if attention.tables is None else self._tables[attention.tables]
         norms: Arguments = (None, None, 1e-6, 0.0, True)
         if attention.q_norm and attention.k_norm:
-            norms = (attention.q_norm.weight, *_norm(attention.k_norm))
+            norms = (attention.q_norm.weight.detach(), *_norm(attention.k_norm))
         return _Layer(
             (*qkv, None, *_norm(layer.before_attention)),
             (*cache, space.slot, space.positions, *tables, *norms, attention.interleaved),
@@ -125,7 +140,7 @@ def _single(product: Arguments) -> Arguments:
 
 
 def _norm(norm: Norm) -> Arguments:
-    return norm.weight, norm.eps, norm.offset, norm.round_first
+    return norm.weight.detach(), norm.eps, norm.offset, norm.round_first
 
 
 def _flattened(values: Arguments) -> Iterator[Any]:
