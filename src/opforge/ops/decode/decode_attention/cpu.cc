@@ -23,9 +23,7 @@ template <typename Vec, int Heads, int Vectors, typename At, typename T>
 OPFORGE_INLINE inline void gather_tile(At at, Matrix<const float> shares, Matrix<const T> values,
                                        Matrix<float> results) {
   constexpr int lanes = Vec::lanes, tokens_ahead = 16;
-  const Vec zero(0.0f);
-  Vec total[tile_rows][4] = {
-      {zero, zero, zero, zero}, {zero, zero, zero, zero}, {zero, zero, zero, zero}};
+  Tile<Vec, Heads, Vectors> tile;
   for (int64_t token = 0; token < values.rows; ++token) {
 #pragma GCC unroll 4
     for (int vector = 0; vector < Vectors; ++vector) {
@@ -36,7 +34,7 @@ OPFORGE_INLINE inline void gather_tile(At at, Matrix<const float> shares, Matrix
       const Vec part = at.load(value);
 #pragma GCC unroll 3
       for (int head = 0; head < Heads; ++head) {
-        total[head][vector] = part.fma(Vec(shares[head][token]), total[head][vector]);
+        tile.sums[head][vector] = part.fma(Vec(shares[head][token]), tile.sums[head][vector]);
       }
     }
   }
@@ -45,7 +43,7 @@ OPFORGE_INLINE inline void gather_tile(At at, Matrix<const float> shares, Matrix
 #pragma GCC unroll 4
     for (int vector = 0; vector < Vectors; ++vector) {
       float* result = results[head] + vector * lanes;
-      at.store(result, at.load(result) + total[head][vector]);
+      at.store(result, at.load(result) + tile.sums[head][vector]);
     }
   }
 }
@@ -57,10 +55,12 @@ __attribute__((noinline)) void gather(Matrix<const float> shares, Matrix<const T
     using Vec = typename decltype(isa)::Vec;
     int64_t column = 0;
     for (; column + 4 * Vec::lanes <= size; column += 4 * Vec::lanes) {
-      for_each_tile(shares.rows, [&](int64_t head, auto heads) OPFORGE_INLINE {
+      const auto tile = [&](int64_t head, auto heads) OPFORGE_INLINE {
         gather_tile<Vec, heads(), 4>(simd::Whole<Vec>{column}, shares.slice(head, heads), values,
                                      results.slice(head, heads));
-      });
+      };
+      shares.rows == 1 ? tile(0, std::integral_constant<int, 1>{})
+                       : for_each_tile(shares.rows, tile);
     }
     for (int64_t head = 0; head < shares.rows; ++head) {
       simd::for_each<Vec>(size - column, [&](auto at) OPFORGE_INLINE {

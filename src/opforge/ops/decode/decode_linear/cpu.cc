@@ -26,8 +26,9 @@ struct DecodeLinear {
       for (int64_t index = 0; index < block.rows; ++index) {
         const int64_t row = block.row + index, first = row * total + block.column;
         products.finish(block, block.column, sums[index]);
-        if (residual)
+        if (residual) {
           add(sums[index], residual + row * args.residual.stride(0) + block.column, block.columns);
+        }
         if (wide) {
           narrow(sums[index], block.columns, args.out.data<float>() + first);
         } else {
