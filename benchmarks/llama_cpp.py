@@ -20,6 +20,16 @@ PACKAGE_VERSION = "0.3.38"
 FORMATS = ("F32", "BF16", "Q8_0")
 HOME = Path(__file__).resolve().parents[1] / ".tools" / "llama_cpp"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
+# ggml does the arithmetic, so it gets -O3 -march=native. To shorten the build, the library round it
+# gets -O1, and the tools' parsers and downloader, which are never timed, -O0.
+OPTIMISATION = """
+if(PROJECT_NAME STREQUAL "ggml")
+  add_compile_options(-O3)
+elseif(PROJECT_NAME STREQUAL "llama.cpp")
+  cmake_language(DEFER CALL target_compile_options llama-common PRIVATE -O0)
+  cmake_language(DEFER CALL target_compile_options cpp-httplib PRIVATE -O0)
+endif()
+"""
 
 
 @dataclass(frozen=True)
@@ -63,18 +73,18 @@ def fetch() -> Path:
 
 
 def build(source: Path, jobs: int) -> Path:
-    """ggml does the arithmetic, so it gets -O3 -march=native; -O1 shortens the rest's build."""
     folder = source / "build"
     bench = folder / "bin" / "llama-bench"
     if bench.exists():
         return bench
-    ggml_options = HOME / "ggml.cmake"
-    ggml_options.write_text("add_compile_options(-O3)\n")
+    optimisation = HOME / "optimisation.cmake"
+    optimisation.write_text(OPTIMISATION)
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_C_FLAGS_RELEASE": "-O1 -DNDEBUG",
         "CMAKE_CXX_FLAGS_RELEASE": "-O1 -DNDEBUG",
-        "CMAKE_PROJECT_ggml_INCLUDE": ggml_options,
+        "CMAKE_PROJECT_INCLUDE": optimisation,
+        "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
         "GGML_NATIVE": "ON",
         "GGML_CCACHE": "OFF",
         "LLAMA_OPENSSL": "OFF",
