@@ -44,6 +44,7 @@ CUDA_RUN = "kernel<<<(x.numel() + 255) / 256, 256>>>(a, b, c, alpha, x.numel())"
 STABLE_SOURCE = """
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
 #include <torch/headeronly/core/Dispatch_v2.h>
 
 using torch::headeronly::ScalarType;
