@@ -1,7 +1,9 @@
 """Loading a project: any number of times, and whatever its operators and folders are called."""
 
+import gc
 import importlib
 import sys
+import weakref
 
 import pytest
 import torch
@@ -40,6 +42,13 @@ def test_loading_again_and_again_adds_no_modules_and_spoils_no_earlier_load(scaf
     assert len(sys.modules) == before
     assert [first.lazy(torch.ones(1)).item() for _ in range(2)] == [7, 8]
     assert opforge.load(scaffold).lazy(torch.ones(1)).item() == 6
+
+
+def test_an_earlier_load_is_freed(scaffold):
+    earlier = weakref.ref(opforge.load(scaffold).scale_add)
+    opforge.load(scaffold)
+    gc.collect()
+    assert earlier() is None
 
 
 def test_any_name_loads_or_is_refused_alone(scaffold):

@@ -45,7 +45,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT,
 PyMODINIT_FUNC PyInit__caller() {
   using namespace caller;
   if (!Object<Plan>::define("opforge.runtime._caller.Plan", plan_methods) ||
-      !Object<Site>::define("opforge.runtime._caller.Site", site_methods)) {
+      !Object<Site>::define("opforge.runtime._caller.Site", site_methods, site_traverse)) {
     return nullptr;
   }
   return PyModule_Create(&definition);

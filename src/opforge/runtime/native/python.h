@@ -63,16 +63,22 @@ struct Object {
     return self;
   }
 
-  static bool define(const char* name, PyMethodDef* methods) {
+  // With `traverse`, the garbage collector can free a cycle that runs through the object.
+  static bool define(const char* name, PyMethodDef* methods, traverseproc traverse = nullptr) {
     const destructor destroy = [](PyObject* self) {
+      const bool collected = PyType_IS_GC(type);
+      if (collected) PyObject_GC_UnTrack(self);
       of(self).~T();
-      PyObject_Free(self);
+      collected ? PyObject_GC_Del(self) : PyObject_Free(self);
       Py_DECREF(reinterpret_cast<PyObject*>(type));
     };
-    PyType_Slot slots[] = {
-        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)}, {Py_tp_methods, methods}, {0, nullptr}};
+    PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                           {Py_tp_methods, methods},
+                           {traverse ? Py_tp_traverse : 0, reinterpret_cast<void*>(traverse)},
+                           {0, nullptr}};
     PyType_Spec spec = {name, sizeof(Object), 0,
                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    if (traverse) spec.flags |= Py_TPFLAGS_HAVE_GC;
     type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
     return type != nullptr;
   }

@@ -14,6 +14,15 @@ struct Site {
   Ref watcher;  // Usually null.
 };
 
+inline int site_traverse(PyObject* self, visitproc visit, void* arg) {
+  const Site& site = Object<Site>::of(self);
+  for (const Ref* held :
+       {&site.choose, &site.observed, &site.differentiable, &site.irregular, &site.watcher}) {
+    Py_VISIT(held->get());
+  }
+  return 0;
+}
+
 inline bool choose(const Site& site, PyObject* const* args, Choice& choice) {
   const Ref answer(call_with(site.choose.get(), args, site.kinds.size()));
   PyObject *runner, *record, *current_device;
