@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from opforge.models.generation.architecture import Architecture
-from opforge.models.generation.recognition_layers import Reader
-from opforge.models.generation.recognition_trace import trace_model
+from opforge.models.generation.recognition.layers import Reader
+from opforge.models.generation.recognition.trace import trace_model
 from opforge.models.patterns.fusion import fits, is_autocast
 from opforge.models.tracing.graph import Unproved
 from opforge.models.tracing.program import Program

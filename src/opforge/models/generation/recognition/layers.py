@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from opforge.models.generation import architecture as parts
-from opforge.models.generation.recognition_tables import Tables
+from opforge.models.generation.recognition.tables import Tables
 from opforge.models.patterns.fusion import (
     Search,
     before_upcast,
@@ -64,7 +64,7 @@ class Reader:
                 kept = x
         x, norm = self._norm(kept, "its last norm")
         layers: list[Later] = []
-        places = []
+        places: list[int] = []
         while x.op == "add":
             x, layer, place = self._layer(x)
             layers.insert(0, layer)
