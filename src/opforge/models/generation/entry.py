@@ -45,6 +45,8 @@ class Generate:
             require_stock_loop(model)
             if kwargs.get("custom_generate") or kwargs.get("trust_remote_code") or len(args) > 10:
                 raise Unserved("the call may bring a loop of its own, as custom_generate does")
+            if kwargs.get("cache_implementation") == "paged":
+                raise Unserved("continuous batching has a loop of its own")
         except Unserved as reason:
             self._note_stock(engine, str(reason))
         else:

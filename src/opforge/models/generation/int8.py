@@ -27,6 +27,7 @@ class Int8Copies:
 
     def __init__(self) -> None:
         self._layout: Any = None
+        self._checked: Any = None
         self._probe = self._fingerprint = torch.empty(0, device="cpu")
         self._copies: list[Matrices | None] = []
 
@@ -44,7 +45,9 @@ class Int8Copies:
             self._probe = torch.randn(1, widest, generator=generator, device="cpu").to(first)
             self._fingerprint, self._layout = first.new_empty(0, dtype=torch.int32), layout
 
-        require_kernel("decode_linear", self._input_for(first), first)
+        if (checked := (layout, scope.current.get().policy_key)) != self._checked:
+            require_kernel("decode_linear", self._input_for(first), first)
+            self._checked = checked
         parts = [self._fingerprint_of(each) for each in originals]
         fingerprint = torch.cat(parts).view(torch.int32)  # As bits, so that NaN equals itself.
         if len(self._fingerprint) and not torch.equal(fingerprint, self._fingerprint):

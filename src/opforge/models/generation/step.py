@@ -1,7 +1,8 @@
 """One token through the whole model, in six operators a layer."""
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +95,7 @@ class Step:
     def key(self) -> list[Any]:
         """Every address and number that a graph of this step would hold."""
         ends = (self._embedding, self._scale, self._soft_cap)
-        return list(_flattened((ends, self._layers, self._head)))
+        return list(map(_addresses, itertools.chain((ends, self._head), *self._layers)))
 
     def _bias(self, index: int, group: tuple[Linear, ...]) -> torch.Tensor | None:
         if all(each.bias is None for each in group):
@@ -143,11 +144,9 @@ def _norm(norm: Norm) -> Arguments:
     return norm.weight.detach(), norm.eps, norm.offset, norm.round_first
 
 
-def _flattened(values: Arguments) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _flattened(value)
-        elif isinstance(value, torch.Tensor):
-            yield value.data_ptr(), value.shape, value.stride(), value.dtype
-        else:
-            yield value
+def _addresses(arguments: Arguments | None) -> list[Any]:
+    """The tensors are detached and contiguous, so neither subclasses nor strides matter."""
+    return [
+        (each.data_ptr(), each.shape, each.dtype) if type(each) is torch.Tensor else each
+        for each in arguments or ()
+    ]
