@@ -8,9 +8,7 @@ import torch
 import opforge
 from opforge.build.jobs import free_memory_bytes, job_count
 from support import cli, edit, python, run, write
-from support.building import KERNEL, build, configure, scaled, use_factor, wrapper
-
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+from support.building import KERNEL, build, configure, needs_nvcc, scaled, use_factor, wrapper
 
 
 def add_operator(project, name):

@@ -15,10 +15,18 @@ from opforge.build.project import open_project
 from opforge.errors import BuildError, Unavailable
 from opforge.runtime.libraries import find_library, why_unavailable
 from support import cli, python, run, write
-from support.building import answer, answering, build, configure, native, scaled, wrapper
+from support.building import (
+    answer,
+    answering,
+    build,
+    configure,
+    native,
+    needs_nvcc,
+    scaled,
+    wrapper,
+)
 from support.docs import blocks
 
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 GPU_KERNEL = "src/myops/scale_add/gpu.cu"
 
 

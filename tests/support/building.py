@@ -9,12 +9,28 @@ import signal
 import subprocess
 import textwrap
 
+import pytest
+
 import opforge
+from opforge import platforms
 from opforge.build.builder import Builder
 from opforge.build.project import open_project
+from opforge.errors import Unavailable
 from support import edit, run
 
 KERNEL = "src/myops/scale_add/cpu.cc"
+
+
+def _has_nvcc():
+    """Wherever opforge looks for it. One from NVIDIA's wheels is not on PATH."""
+    try:
+        platforms.get("cuda").toolchain()
+    except Unavailable:
+        return False
+    return True
+
+
+needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="needs nvcc")
 
 
 def build(project, platform="cpu", archs=()):
