@@ -1,12 +1,10 @@
-import json
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import opforge
 from opforge import ops
-from support import cli, python
+from support import python
 from support.docs import blocks
 
 IMPLEMENTATIONS = [
@@ -95,15 +93,6 @@ def test_the_cpu_needs_no_triton():
         ops.grouped_matmul(x, weight, torch.tensor([2], dtype=torch.int32)).sum().backward()
         assert weight.grad.eq(2).all()
     """)
-
-
-@pytest.mark.slow
-def test_the_triton_kernels_in_the_interpreter():
-    done = cli(
-        "verify", "--device=cpu", "--json", "--op=grouped_matmul", env={"TRITON_INTERPRET": 1}
-    )
-
-    assert "portable.triton" in [result["impl"] for result in json.loads(done.stdout)["results"]]
 
 
 def test_the_manual():

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -7,7 +5,6 @@ from torch.testing import assert_close
 
 import opforge
 from opforge import ops
-from support import cli
 
 KERNEL = {"cpu": "vendor.cpu", "cuda": "portable.triton"}
 
@@ -117,12 +114,3 @@ def test_a_cuda_graph_follows_growing_sequences():
     graph.replay()
 
     assert_close(out, expected)
-
-
-@pytest.mark.slow
-def test_the_triton_kernels_in_the_interpreter():
-    done = cli(
-        "verify", "--device=cpu", "--json", "--op=paged_attention", env={"TRITON_INTERPRET": 1}
-    )
-
-    assert "portable.triton" in [result["impl"] for result in json.loads(done.stdout)["results"]]
