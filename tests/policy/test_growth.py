@@ -146,10 +146,12 @@ def test_a_program_exported_before_the_parameters_were_added_runs(scaffold, tmp_
     assert python(program, scaffold, tmp_path / "model.pt2").stdout == "[4.0, 4.0]\n"
 
 
-def test_first_releases_are_earlier_forms_of_the_librarys_contracts():
+def test_every_library_operator_has_a_first_release_that_is_a_form_of_its_contract():
     for operator in registry.library().values():
-        if first := growth.first_released(operator.folder):
-            assert first in growth.counts(operator.folder.contract), operator.name
+        first = growth.first_released(operator.folder)
+
+        assert first is not None, f"add {operator.name} to _FIRST_RELEASED in runtime/growth.py"
+        assert first in growth.counts(operator.folder.contract), operator.name
 
 
 def test_an_operator_follows_the_policy_of_the_one_whose_backward_pass_it_is(scaffold):
