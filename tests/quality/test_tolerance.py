@@ -1,5 +1,7 @@
 """The default comparison fails an error in the small outputs, and passes honest rounding."""
 
+import re
+
 import pytest
 
 from support.verifying import add_operator, failures, results, unary
@@ -168,3 +170,20 @@ def test_a_gradient_that_cancels_to_nothing_passes(tmp_path, device):
     add_operator(tmp_path, "f", contract, function, honest=function)
 
     assert_passes(tmp_path, device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "reference", "wrong", "told"),
+    [
+        ("int64", 2**60, "x + 1", "x + 0", f"it is {2**60} and should be {2**60 + 1}"),
+        ("float64", 1.0, "x + 0", "x + 1e-11", "it is 1.00000000001 and should be 1.0 within"),
+        ("float32", -1.0, "x.log()", "x.abs().log()", "it is 0 and should be nan$"),
+    ],
+)
+def test_a_failure_shows_two_values_that_differ(tmp_path, dtype, value, reference, wrong, told):
+    contract = unary(f"constant([{value}])", f"[{dtype}]")
+    add_operator(
+        tmp_path, "f", contract, f"f = lambda x: {reference}", bad=f"f = lambda x: {wrong}"
+    )
+
+    assert re.search(told, failures(tmp_path)["portable.bad"])

@@ -69,11 +69,12 @@ class Answers:
             if not (self._takes_noise(name) and self._run_with_noise()):
                 break
         first = tuple(wrong.nonzero()[0].tolist())
-        within = f" within {allowed[first].item():.2g}" if allowed[first] else ""
+        bounded = allowed[first] and exact[first].isfinite()
+        within = f" within {allowed[first].item():.2g}" if bounded else ""
+        found, wanted = _told_apart(got[first].item(), exact[first].item())
         return (
             f"is wrong in {int(wrong.sum())} of {got.numel()} elements; at {list(first)} it is "
-            f"{got[first].item():.8g} and should be {exact[first].item():.8g}{within}"
-            + ("" if self._spread else self._trouble)
+            f"{found} and should be {wanted}{within}" + ("" if self._spread else self._trouble)
         )
 
     def _takes_noise(self, name: str) -> bool:
@@ -154,6 +155,12 @@ class _Bounds:
         part of the spread that another order of summation explains counts here.
         """
         return self._shared + spread * (2 * self._precision.accumulation / self._precision.step)
+
+
+def _told_apart(one: complex, other: complex) -> tuple[str, str]:
+    """In eight digits, or in all of them where eight are the same."""
+    short = f"{one:.8g}", f"{other:.8g}"
+    return (str(one), str(other)) if short[0] == short[1] else short
 
 
 def _distance(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
