@@ -1,9 +1,12 @@
 """Variants of the samples, related inputs, and devices that have no float64."""
 
+from typing import Annotated
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from opforge import Tensor, bfloat16, float16, float32, normal, operator
 from opforge.quality import cases, compare, verify
 from support.verifying import add_operator, failures, results, unary
 
@@ -216,3 +219,19 @@ def test_a_near_tie_that_a_variant_makes_may_go_either_way(tmp_path, device):
     )
 
     assert failures(tmp_path, device) == {}
+
+
+def test_a_tensor_follows_the_dtype_under_test_if_it_can_follow_them_all():
+    @operator(dtypes=[float32, bfloat16])
+    def f(
+        x: Tensor,
+        wider: Annotated[Tensor, float16, bfloat16, float32],
+        narrower: Annotated[Tensor, float16, bfloat16],
+    ) -> Tensor:
+        return x.like()
+
+    sample = {"x": normal(2), "wider": normal(2), "narrower": normal(2)}
+
+    for ours, theirs in (float32, torch.float32), (bfloat16, torch.bfloat16):
+        (case,) = cases.make_cases(f, [sample], ours, cases.CPU)
+        assert [each.dtype for each in case.args] == [theirs, theirs, torch.float16]

@@ -144,7 +144,7 @@ def _assemble(
 
     def argument(parameter: Parameter) -> torch.Tensor:
         if (name := parameter.name) not in made:
-            made[name] = make(name, given[name], (parameter.dtypes or (dtype,))[0])
+            made[name] = make(name, given[name], _dtype_of(contract, parameter, dtype))
         return made[name]
 
     def source(name: str, described: Sample) -> torch.Tensor:
@@ -160,6 +160,12 @@ def _assemble(
         return made[key]
 
     return tuple((given | {each.name: argument(each) for each in tensors}).values())
+
+
+def _dtype_of(contract: Contract, parameter: Parameter, tested: DType) -> DType:
+    """A tensor follows the dtype under test if it can follow each of the operator's."""
+    own = parameter.dtypes
+    return tested if not own or set(own) >= set(contract.dtypes) else own[0]
 
 
 def _derive(

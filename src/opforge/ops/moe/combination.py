@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from opforge import Tensor, bfloat16, int64, integers, normal, require, uniform
+from opforge import Tensor, bfloat16, float32, int64, integers, normal, require, uniform
 
 
 def check(rows: Tensor, row_index: Tensor, weights: Tensor | None) -> tuple[Any, ...]:
@@ -20,12 +20,13 @@ def case(tokens: tuple[int, ...], hidden: int, k: int, rows: int) -> dict[str, A
     return {
         "rows": normal(rows, hidden),
         "row_index": integers(*tokens, k, high=max(rows, 1)),
-        "weights": uniform(*tokens, k),
+        "weights": uniform(*tokens, k, dtype=float32),
     }
 
 
 def sample_cases() -> Iterator[dict[str, Any]]:
     yield case((67,), 72, 3, 201)
+    yield case((5,), 72, 2, 10) | {"weights": uniform(5, 2)}
     yield case((2, 3), 37, 2, 5) | {"weights": None}
     yield case((), 2056, 9, 9) | {"row_index": integers(9, high=9, dtype=int64)}
     yield case((0,), 8, 2, 0) | {"weights": uniform(0, 2, dtype=bfloat16)}
