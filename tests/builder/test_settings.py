@@ -52,6 +52,13 @@ def test_settings_saved_on_windows_read_the_same(scaffold, encoding):
     assert open_project(scaffold).settings.build.common.flags == ("-DNAME=é",)
 
 
+@pytest.mark.parametrize("word", ["Größe", "ação", "Müller"])
+def test_western_words_saved_on_windows_read_the_same(scaffold, word):
+    (scaffold / "pyproject.toml").write_bytes(FLAGS % word.encode("cp1252"))
+
+    assert open_project(scaffold).settings.build.common.flags == (f"-DNAME={word}",)
+
+
 @pytest.mark.parametrize(
     "comment",
     [

@@ -17,9 +17,12 @@ SECTIONS = ("env", "deps", "plugins")
 """Tables under [tool.opforge] that other parts of opforge read."""
 
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_LATIN_LETTER = re.compile(r"(?<![^\0-\x7f])[\udcc0\udcc1\udcc4-\udcfc](?![^\0-\x7f])")
-"""One accented letter of Latin-1 amid ASCII, which projects saved on Windows have. Damaged UTF-8
-and East Asian encodings leave other bytes, or several together."""
+_ACCENTED = r"[\udcc0\udcc1\udcc4-\udcfc]"
+_LATIN = re.compile(
+    rf"(?<![^\0-\x7f]){_ACCENTED}(?![^\0-\x7f])|(?<=[a-zA-Z]){_ACCENTED}{{2}}(?=[a-zA-Z])"
+)
+"""Accented letters of Latin-1, which projects saved on Windows have: one amid ASCII, or two inside
+a word. Damaged UTF-8 and East Asian encodings leave other bytes, or more together."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         if len(data) > MAX_FILE_BYTES:
             raise Error(f"{path} is larger than the limit of 1 MiB for a settings file")
         text = data.decode(json.detect_encoding(data), "surrogateescape")
-        text = _LATIN_LETTER.sub(lambda byte: chr(ord(byte[0]) & 0xFF), text)
+        text = _LATIN.sub(
+            lambda run: run[0].encode(errors="surrogateescape").decode("latin-1"), text
+        )
         document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
