@@ -107,6 +107,27 @@ def test_python_takes_the_parameters_that_it_declares(scaffold, text):
     check_takes_only_defaults(grown(scaffold), "portable.old")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def scale_add(a, b, scale=1.0): return scale * a + b",
+        "def scale_add(x, y, scale=0.5): return scale * x + y",
+        "def launch(x, y, scale=1.0, out=None): out.copy_(scale * x + y)",
+        "def plan(x, y, scale=None): return None if scale else 'has no scale'\n"
+        "def scale_add(x, y, alpha): return alpha * x + y",
+    ],
+)
+def test_a_file_in_the_folder_may_give_an_optional_parameter_another_name(scaffold, text):
+    (scaffold / KERNEL).unlink()
+    write(scaffold, {"src/myops/scale_add/portable_renamed.py": text})
+    ops = opforge.load(scaffold)
+
+    with opforge.trace() as calls:
+        assert torch.equal(ops.scale_add(X, Y), X + Y)
+        assert torch.equal(ops.scale_add(X, Y, 2.0), 2 * X + Y)
+    assert ran(calls) == ["scale_add portable.renamed"] * 2
+
+
 def test_a_reference_that_was_left_behind_gives_no_wrong_gradient(scaffold):
     edit(scaffold / "src/myops/scale_add/op.py", "= 1.0)", "= 1.0, shift: float = 0.0)")
     reference = registry.enrol(open_project(scaffold))["scale_add"].reference()

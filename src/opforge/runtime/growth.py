@@ -88,7 +88,8 @@ class Callee:
     """A Python function that takes some of a contract's parameters, and perhaps its outputs.
 
     It takes those that it cannot be called without, and after them those that it names.
-    `variadic` is the least that `*args` or `**kwargs` stands for.
+    `variadic` is the least that `*args` or `**kwargs` stands for. One that is `kept_up` with the
+    contract, and has a place for every parameter, takes them all whatever it calls them.
     """
 
     def __init__(
@@ -98,10 +99,12 @@ class Callee:
         first: int | None,
         variadic: int,
         with_outputs: bool = False,
+        kept_up: bool = False,
     ) -> None:
         self._function = function
         self._contract = contract
         self._with_outputs = with_outputs
+        self._kept_up = kept_up
         self.count = self._find_count(counts(contract, first), variadic)
 
     def __call__(self, *args: Any) -> Any:
@@ -146,7 +149,9 @@ class Callee:
             if given is None:
                 return False
             receiver = next((own for own, value in given.items() if value == name), None)
-            return count <= variadic if receiver is None else receiver == name
+            if receiver is None:
+                return count <= variadic
+            return receiver == name or (self._kept_up and count == possible[-1])
 
         # If nothing fits, the call raises Python's own TypeError, which says what is wrong.
         count = next((each for each in possible if receivers(each) is not None), possible[-1])

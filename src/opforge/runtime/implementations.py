@@ -227,17 +227,16 @@ class Python(Implementation):
         """What does the work, and its plan."""
         launch, plan = (getattr(self.module, name, None) for name in ("launch", "plan"))
         run = self._callee(launch or self._named_function(), with_outputs=launch is not None)
-        return run, plan and growth.Callee(plan, self.folder.contract, self._first, run.count)
+        return run, plan and self._callee(plan, variadic=run.count)
 
-    def _callee(self, function: Callable[..., Any], with_outputs: bool = False) -> growth.Callee:
-        contract = self.folder.contract
-        variadic = self._first or len(contract.parameters)
-        return growth.Callee(function, contract, self._first, variadic, with_outputs)
-
-    @property
-    def _first(self) -> int | None:
-        """A file in the operator's folder is kept up with op.py, and a plugin is not."""
-        return None if isinstance(self._source, Path) else growth.first_released(self.folder)
+    def _callee(
+        self, function: Callable[..., Any], with_outputs: bool = False, variadic: int | None = None
+    ) -> growth.Callee:
+        # A file in the operator's folder is kept up with op.py, and a plugin is not.
+        contract, kept_up = self.folder.contract, isinstance(self._source, Path)
+        first = None if kept_up else growth.first_released(self.folder)
+        variadic = variadic or first or len(contract.parameters)
+        return growth.Callee(function, contract, first, variadic, with_outputs, kept_up)
 
 
 class Triton(Python):
