@@ -94,7 +94,8 @@ def test_it_follows_weights_and_settings_that_change():
     assert_described(recogniser, model)
     layer.self_attn.scaling, layer.input_layernorm.variance_epsilon = 1.0, 0.5
     model.model.layers[0].mlp.activation_fn = torch.nn.GELU()
-    model(IDS, output_hidden_states=True)  # This leaves transformers' idle hooks behind.
+    model.enable_input_require_grads()
+    model(IDS, output_hidden_states=True)  # Both leave transformers' idle hooks behind.
     assert_described(recogniser, model)
 
 
@@ -109,6 +110,15 @@ def test_tables_stop_where_the_model_would_change_them():
 
 def hook(model, patch):
     return model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *_: None)
+
+
+def borrow(model, patch):
+    opforge.accelerate(model)
+    model.model.layers[1].mlp.forward = model.model.layers[0].mlp.forward
+
+
+def own_call(model, patch):
+    patch.setattr(llama.LlamaMLP, "__call__", lambda self, x: x)
 
 
 def steer(model, patch):
@@ -128,7 +138,9 @@ def own_tables(model, patch):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (hook, "has a Linear with hooks"),
+        (hook, "has a module, Linear, with hooks"),
+        (borrow, "another forward"),
+        (own_call, "another forward"),
         (steer, "differs from a dense decoder in its MLP"),
         (own_attention, "not transformers' own"),
         (own_tables, "not transformers' own"),

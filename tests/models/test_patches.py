@@ -77,6 +77,14 @@ def reading_logits(patch, models):
     patch.setattr(llama.LlamaForCausalLM, "forward", forward)
 
 
+def borrow(path):
+    def change(model):
+        first, second = (layer.get_submodule(path) for layer in model.model.layers)
+        second.forward = first.forward
+
+    return on_instances("", change)
+
+
 LAYER = "model.layers.0"
 PATCHES = {
     "class of the MLP": double(llama.LlamaMLP),
@@ -100,6 +108,7 @@ PATCHES = {
     "wrapped activation": on_instances(f"{LAYER}.mlp.act_fn", wrap),
     "wrapped projection": on_instances(f"{LAYER}.mlp.down_proj", wrap),
     "wrapped head": on_instances("lm_head", wrap),
+    "borrowed norm": borrow("post_attention_layernorm"),
     "hooked norm": on_instances(f"{LAYER}.post_attention_layernorm", hook),
     "hooked activation": on_instances(f"{LAYER}.mlp.act_fn", hook),
     "hooked projection": on_instances(f"{LAYER}.mlp.down_proj", hook),

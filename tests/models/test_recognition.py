@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import math
 import re
 
@@ -157,6 +158,8 @@ LOOK_ALIKES = [
     (counting, "sets the attribute calls"),
     (collecting, r"uses \.append"),
     (catching, "has a try or with block"),
+    (lambda self, x: x * scale(x, 0.1 if hasattr(x, "to") else 1), "asks which attributes"),
+    (lambda self, x, **k: x * scale(x, dict({"eps": 0.1}, **k)["eps"]), "calls dict"),
     (overwriting, "computes nothing"),
     (overwriting_its_input, "computes nothing"),
     (lambda self, x: x * scale(x.clamp(max=1e4), self.eps), "computes nothing"),
@@ -196,6 +199,84 @@ def test_a_result_keeps_the_order_of_its_input_in_memory():
         return (heads * scale(heads, self.eps) * self.weight).transpose(1, 2).view(2, 5, -1)
 
     assert both(forward, torch.randn(2, 5, 3 * WIDTH))[0] == ["rms_norm"]
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (1, 0, 2, 3), (0, 1, 3, 2), (2, 0, 1, 3)])
+@pytest.mark.parametrize(
+    "forward", [MATCHES[0][1], MATCHES[3][1], MATCHES[6][1], by_hand, MATCHES[9][1]]
+)
+def test_a_result_has_the_strides_of_the_modules_own(forward, order):
+    module, x = module_of(forward), torch.randn(2, 3, WIDTH, WIDTH).permute(order)
+    expected = module(x)
+    opforge.accelerate(module)
+    assert_close(module(x), expected, check_stride=True, rtol=1e-4, atol=1e-4)
+
+
+def test_numbers_that_are_updated_keep_their_aliases():
+    def forward(self, x):
+        start = end = x.shape[0]
+        end += x.shape[1]
+        return (x * scale(x, self.eps))[..., start:end]
+
+    assert both(forward)[0] == ["rms_norm"]
+
+
+class Noting(nn.Module):
+    """As a router leaves its balancing loss for its parent to add."""
+
+    def forward(self, x):
+        self.note = x.sum()
+        return x
+
+
+def adding_the_note(self, x):
+    return self.child(x * scale(x, self.eps)) + self.child.note
+
+
+def adding_any_note(self, x):
+    result = self.child(x * scale(x, self.eps))
+    return result if self.child.note is None else result + self.child.note
+
+
+@pytest.mark.parametrize(("forward", "blank"), [(adding_the_note, 0.0), (adding_any_note, None)])
+def test_what_a_child_sets_during_the_call_is_seen(forward, blank):
+    module, x = module_of(forward), torch.randn(3, WIDTH)
+    module.child = Noting()
+    expected = module(x)
+    module.child.note = blank
+    opforge.accelerate(module)
+    for _ in range(2):
+        assert_close(module(x), expected)
+        module.child.note = blank
+
+
+def normalised(x):
+    return x * scale(x, 0.1)
+
+
+def test_a_forward_that_is_not_traced_keeps_its_real_globals():
+    def forward(self, x):
+        globals()["FACTOR"] = x.shape[0]
+        return normalised(x) * FACTOR  # noqa: F821
+
+    assert both(forward)[0] == ["rms_norm"]
+    gc.collect()
+    assert not [name for name in globals() if name.startswith("_opforge")]
+
+
+def test_a_function_whose_identity_matters_is_not_replaced():
+    def forward(self, x, chosen=normalised):
+        return normalised(x) * (2 if chosen is normalised else 1)
+
+    assert not both(forward)[0]
+
+
+def test_torch_jit_trace_records_the_modules_own_code():
+    module, x = module_of(MATCHES[8][1]), torch.randn(3, WIDTH)
+    opforge.accelerate(module)
+    with pytest.warns(DeprecationWarning) as seen:
+        assert_close(torch.jit.trace(module, x)(x), module(x))
+    assert not [each for each in seen if each.category is torch.jit.TracerWarning]
 
 
 def turn_halves(x):

@@ -17,7 +17,7 @@ from opforge.models.parts import UNDONE, Forward, Part, forward_for, leads_to, p
 from opforge.models.patterns.fusion import fits
 from opforge.models.planner import OPERATORS, Planner
 from opforge.models.plans import Proof
-from opforge.models.tracing.trace import is_faithful
+from opforge.models.tracing.origins import has_our_forward
 
 _REPLACED_BY_OTHERS = "something else has replaced its forward"
 _NOT_CALLED = "it has not been called"
@@ -153,9 +153,9 @@ def _why_taken(module: Any) -> str | None:
     forward = vars(module).get("forward")
     if forward is None or hub.has_default_kernel(module):
         return None
-    if part := part_of(forward):
+    if (part := part_of(forward)) and forward.__self__ is module:
         return None if part.plan is UNDONE else "it is accelerated already"
-    return "it is accelerated already" if is_faithful(forward) else _REPLACED_BY_OTHERS
+    return "it is accelerated already" if has_our_forward(module) else _REPLACED_BY_OTHERS
 
 
 def accelerate(

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from opforge.models.tracing.origins import comes_from
-from opforge.models.tracing.trace import is_unobserved
+from opforge.models.tracing.origins import comes_from, is_unobserved
 
 # None if something had patched it before this module was imported.
 _FORWARD = torch.nn.Linear.forward if comes_from(torch.nn.Linear.forward, "torch") else None

@@ -20,7 +20,7 @@ OPERATORS = frozenset(
     | {"grouped_matmul", "moe_permute", "moe_topk", "moe_unpermute"}
 )
 
-_EXPECTED = re.compile(r"Norm|MLP$|DecoderLayer$|Router$|Experts$")
+_EXPECTED = re.compile(r"(RMS|Layer|^)Norm(Gated)?$|MLP$|DecoderLayer$|Router$|Experts$")
 """Names decide nothing but whether the report mentions a module that is left unchanged."""
 
 

@@ -1,6 +1,8 @@
 """Proofs by tracing: of a whole forward, or of the plain functions that it calls."""
 
+import itertools
 import re
+import weakref
 from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
@@ -16,6 +18,7 @@ from opforge.models.tracing.trace import look_inside, trace
 
 _NO_MATCH = "computes nothing that the library has an operator for"
 _UNUSED = "its code has not called the function that was replaced"
+_numbers = itertools.count()
 
 
 class Skipped(Unproved):
@@ -80,29 +83,24 @@ def prove_forward(program: Program, module: Any, skip: Collection[str]) -> Proof
 
 
 def prove_callees(program: Program, module: Any, skip: Collection[str]) -> Proof:
-    """The forward's own code, with globals in which its rotary function, say, is another."""
+    """The forward's own code, in which a call of its rotary function, say, goes to another."""
     forward = type(module).forward
     core, declined, used = origins.undecorated(forward), Flag(), Flag()
-    scope: dict[str, Any] = {"__builtins__": core.__builtins__}
-    proofs: list[Proof] = []
+    proofs: dict[str, Proof] = {}
     doubts: list[Unproved] = []
     obstacles: dict[str, bool] = {}
-    for name in dict.fromkeys(chain[0] for chain in bytecode.global_chains(core.__code__)):
-        path, value = program.global_of(core, name)
-        if name not in core.__globals__:
-            continue
-        program.pin(path, value)
-        scope[name] = value
+    for name in bytecode.called_globals(core.__code__):
+        value = core.__globals__.get(name)
         function = origins.swappable_function(value) or value
         if not isinstance(function, FunctionType) or origins.comes_from(function, "torch"):
             continue
         try:
             with program.trial() as guards:
+                program.pin(*program.global_of(core, name))
                 if function is not value:
                     hub.require_no_other_kernel(program, module, value)
-                proofs.append(prove_function(program, function, None, skip, declined))
+                proofs[name] = prove_function(program, function, None, skip, declined)
             program.guards |= guards
-            scope[name] = _noting(used, proofs[-1].forward)
         except Unproved as reason:
             if isinstance(reason, Skipped):
                 doubts.append(reason)
@@ -112,13 +110,25 @@ def prove_callees(program: Program, module: Any, skip: Collection[str]) -> Proof
     if not proofs:
         program.guards |= obstacles
         raise doubts[0] if doubts else Unproved()
-    if bytecode.uses_its_globals_whole(core.__code__):
-        raise Unproved("changes or searches its globals")
     program.pin(f"{program.name(core)}.__code__", core.__code__)
-    twin = origins.copy_of(core, scope, core.__closure__)
-    twin.__code__ = core.__code__.replace()  # torch.compile keeps its graphs on the code object.
-    operators = tuple(dict.fromkeys(name for proof in proofs for name in proof.operators))
+    twin = _redirected(core, {name: _noting(used, each.forward) for name, each in proofs.items()})
+    operators = tuple(dict.fromkeys(name for each in proofs.values() for name in each.operators))
     return Proof(origins.redecorated(forward, twin), operators, declined, used, _UNUSED)
+
+
+def _redirected(function: FunctionType, callees: dict[str, Any]) -> FunctionType:
+    """A copy that calls these instead. They are globals under new names, for as long as it lives.
+
+    A copy of the globals would not do, since any of the others may change during a call.
+    """
+    scope, code = function.__globals__, function.__code__
+    twin = origins.copy_of(function, function.__closure__)
+    names = {name: f"_opforge_{name}_{next(_numbers)}" for name in callees}
+    twin.__code__ = code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))
+    for name, callee in callees.items():
+        scope[names[name]] = callee
+        weakref.finalize(twin, scope.pop, names[name], None)
+    return twin
 
 
 def _noting(flag: Flag, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -137,6 +137,19 @@ def fits(tensor: Any) -> bool:
     return tensor.dtype in _FLOATS and not tensor.is_nested
 
 
+def is_row_major(tensor: torch.Tensor) -> bool:
+    """Whether arithmetic on it gives a contiguous result, as the operators do."""
+    if tensor.is_contiguous():
+        return True
+    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size != 1]
+    return all(steps[index] >= steps[index + 1] for index in range(len(steps) - 1))
+
+
+def has_tokens_outermost(tensor: torch.Tensor) -> bool:
+    """Whether it is [B, heads, S, D] and a view of [B, S, heads, D], an order to be kept."""
+    return tensor.ndim == 4 and is_row_major(tensor.transpose(1, 2))
+
+
 def is_autocast(tensor: torch.Tensor) -> bool:
     kind = tensor.device.type
     return kind != "meta" and torch.is_autocast_enabled(kind)

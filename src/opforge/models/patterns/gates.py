@@ -9,7 +9,14 @@ from torch.utils.checkpoint import checkpoint
 
 from opforge import ops
 from opforge.models.linear import is_plain_linear
-from opforge.models.patterns.fusion import Fusion, Search, either_order, fits, is_number
+from opforge.models.patterns.fusion import (
+    Fusion,
+    Search,
+    either_order,
+    fits,
+    is_number,
+    is_row_major,
+)
 from opforge.models.tracing.graph import Node
 from opforge.runtime import scope
 
@@ -71,7 +78,9 @@ def _is_one_plus_tanh(node: Any, x: Node) -> bool:
 
 
 def _takes(gate: Any, up: Any) -> bool:
-    return fits(gate) and fits(up) and gate.dtype is up.dtype and gate.shape == up.shape
+    if not (fits(gate) and fits(up) and gate.dtype is up.dtype and gate.shape == up.shape):
+        return False
+    return is_row_major(gate) and is_row_major(up)
 
 
 def _run(gate: torch.Tensor, up: torch.Tensor, kind: str) -> Any:

@@ -1,5 +1,6 @@
 """RMS norm and layer norm, alone or after a residual sum."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from opforge.models.patterns.fusion import (
     dtype_sources,
     either_order,
     fits,
+    has_tokens_outermost,
     is_autocast,
     is_number,
+    is_row_major,
     promoted,
 )
 from opforge.models.tracing.graph import Node
@@ -33,13 +36,14 @@ class NormMatch(NamedTuple):
     round_first: bool = True
     upcast: bool = True
     """Whether the code itself goes to float32, so that autocast cannot change its dtype."""
+    built_in: bool = False
 
 
 def match_norm(node: Node, search: Search) -> Fusion | None:
     norm = find_norm(node)
     if norm is None or not (result := dtype_sources(node, (norm.x, norm.weight, norm.bias))):
         return None
-    shared = (norm.eps, norm.width, result, norm.upcast)
+    shared = (norm.eps, norm.width, result, norm.upcast, norm.built_in)
     if norm.centred:
         return Fusion(
             ("layer_norm",), (node,), layer_norm, (norm.x, norm.weight, norm.bias, *shared)
@@ -127,7 +131,7 @@ def _built_in(
             width = None
         case _:
             return None
-    return NormMatch(source, eps, centred, width, weight, bias, 0.0, False, source is not x)
+    return NormMatch(source, eps, centred, width, weight, bias, 0.0, False, source is not x, True)
 
 
 def _by_spread(rows: Any, spread: Any) -> NormMatch | None:
@@ -166,9 +170,13 @@ def _takes(x: Any, width: int | None, *vectors: Any) -> bool:
     return True
 
 
-def _is_swapped(x: torch.Tensor) -> bool:
-    """Whether it is [B, heads, S, D] with the tokens outermost, which the result should keep."""
-    return x.ndim == 4 and not x.is_contiguous() and x.stride(1) < x.stride(2)
+def _in_its_order(x: Any, built_in: bool, norm: Callable[[Any], Any]) -> Any:
+    """norm(x), laid out as the model's own code would leave it. None if that takes a copy."""
+    if is_row_major(x):
+        return norm(x)
+    if not built_in and has_tokens_outermost(x):
+        return norm(x.transpose(1, 2)).transpose(1, 2)
+    return None
 
 
 def rms_norm(
@@ -180,6 +188,7 @@ def rms_norm(
     width: int | None,
     result: tuple[int, ...],
     upcast: bool,
+    built_in: bool,
 ) -> Any:
     if not _takes(x, width, weight) or not (
         upcast or x.dtype is torch.float32 or not is_autocast(x)
@@ -190,10 +199,9 @@ def rms_norm(
     dtype = promoted(result, (x, weight))
     if x.dtype is not dtype or weight.dtype is not dtype:
         x, weight = x.float(), weight.float()
-    if _is_swapped(x):
-        rows = x.transpose(1, 2)
-        return cast(ops.rms_norm(rows, weight, eps, offset, round_first), dtype).transpose(1, 2)
-    return cast(ops.rms_norm(x, weight, eps, offset, round_first), dtype)
+    return _in_its_order(
+        x, built_in, lambda rows: cast(ops.rms_norm(rows, weight, eps, offset, round_first), dtype)
+    )
 
 
 def layer_norm(
@@ -204,6 +212,7 @@ def layer_norm(
     width: int | None,
     result: tuple[int, ...],
     upcast: bool,
+    built_in: bool,
 ) -> Any:
     if not _takes(x, width, weight, bias):
         return None
@@ -213,15 +222,17 @@ def layer_norm(
     if not upcast and (x.dtype is not common or (dtype is not torch.float32 and is_autocast(x))):
         return None
     x, weight, bias = cast(x, common), cast(weight, common), cast(bias, common)
-    if _is_swapped(x):
-        return cast(ops.layer_norm(x.transpose(1, 2), weight, bias, eps), dtype).transpose(1, 2)
-    return cast(ops.layer_norm(x, weight, bias, eps), dtype)
+    if built_in:  # PyTorch's own result is always contiguous.
+        return cast(ops.layer_norm(x, weight, bias, eps), dtype)
+    return _in_its_order(
+        x, False, lambda rows: cast(ops.layer_norm(rows, weight, bias, eps), dtype)
+    )
 
 
 def add_rms_norm(a: Any, b: Any, weight: Any, eps: float, offset: float, round_first: bool) -> Any:
     if not (_takes(a, None, weight) and fits(b) and a.shape == b.shape):
         return None
     dtype = a.dtype if a.dtype is b.dtype else torch.float32
-    if weight.dtype is not dtype:
+    if weight.dtype is not dtype or not (is_row_major(a) and is_row_major(b)):
         return None
     return ops.add_rms_norm(cast(b, dtype), cast(a, dtype), weight, eps, offset, round_first)

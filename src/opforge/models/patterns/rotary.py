@@ -13,6 +13,8 @@ from opforge.models.patterns.fusion import (
     either_order,
     fits,
     halves_of,
+    has_tokens_outermost,
+    is_row_major,
     last_axis,
 )
 from opforge.models.tracing.graph import Node
@@ -162,7 +164,9 @@ def rotate(
     dtype = q.dtype if q.dtype is cos.dtype and not upcast else torch.float32
     # A sum of products keeps its input's order in memory, where a concatenation is contiguous.
     # With the tokens outermost, attention's output needs no copy.
-    swap = not (half_tables or q.is_contiguous()) and width is None and q.stride(1) < q.stride(2)
+    swap = not (half_tables or width is not None or (is_row_major(q) and is_row_major(other)))
+    if swap and not (has_tokens_outermost(q) and has_tokens_outermost(other)):
+        return None
     if q.dtype is cos.dtype is dtype and not (single or unbatched or half_tables or swap):
         return ops.rope(q, k, cos, sin, interleaved, axis, width is not None)
     if half_tables:

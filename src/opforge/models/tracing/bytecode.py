@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -95,7 +96,8 @@ def _uses(code: CodeType, name: str) -> Iterator[str]:
 
 def only_passes_on(code: CodeType, keywords: str) -> bool:
     """Whether its one use of **keywords is to give them to other calls."""
-    return all(use == "DICT_MERGE" for use in _uses(code, keywords))
+    takers = [each for each in _with_nested(code) if each.co_flags & inspect.CO_VARKEYWORDS]
+    return takers == [code] and all(use == "DICT_MERGE" for use in _uses(code, keywords))
 
 
 def only_reads_attributes(code: CodeType, name: str) -> bool:
@@ -104,14 +106,12 @@ def only_reads_attributes(code: CodeType, name: str) -> bool:
     )
 
 
-def uses_its_globals_whole(code: CodeType) -> bool:
-    """Whether it would notice being given a copy of just the globals that it names."""
-    return any(
-        step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
-        or (step.opname == "LOAD_GLOBAL" and step.argval in ("globals", "eval", "exec"))
-        for each in _with_nested(code)
-        for step in _steps(each)
-    )
+def called_globals(code: CodeType) -> list[str]:
+    """The globals that it calls, and whose names it uses for nothing else."""
+    uses = [step for step in _steps(code) if step.opcode in dis.hasname]
+    # The low bit of LOAD_GLOBAL's argument says that a call follows.
+    others = {s.argval for s in uses if s.opname != "LOAD_GLOBAL" or not (s.arg or 0) & 1}
+    return [name for name in code.co_names if name not in others]
 
 
 def global_chains(code: CodeType) -> list[tuple[str, ...]]:

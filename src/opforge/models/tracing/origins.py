@@ -1,10 +1,13 @@
 """Whose code a function is, and how a library's decorators wrap it."""
 
 import contextlib
+import functools
 import os
 import sys
 from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any
+
+import torch
 
 from opforge.models.tracing.bytecode import global_chains
 from opforge.models.tracing.graph import Unproved
@@ -21,6 +24,29 @@ def comes_from(value: Any, *packages: str) -> bool:
         return value.__code__.co_filename.startswith(folders)
     named = value if isinstance(value, type | BuiltinFunctionType) else type(value)
     return (named.__module__ or "").partition(".")[0] in packages
+
+
+def is_unobserved(module: Any) -> bool:
+    """Whether calling this module does nothing but what its class's forward computes."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or type(module).__call__ is not torch.nn.Module.__call__
+    ) and ("forward" not in module.__dict__ or has_our_forward(module))
+
+
+def has_our_forward(module: Any) -> bool:
+    """Whether its instance has our forward for it, which computes what its class's does."""
+    forward = module.forward
+    return (
+        isinstance(forward, functools.partial)
+        and hasattr(forward.func, "opforge_forward")
+        and len(forward.args) == 2
+        and forward.args[1] is module
+        and not forward.keywords
+    )
 
 
 def closed_over(function: FunctionType) -> dict[str, Any]:
@@ -51,10 +77,11 @@ def redecorated(function: FunctionType, core: Any) -> Any:
     names = {name for name, value in closed_over(function).items() if value is inner}
     pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     cells = tuple(CellType(redecorated(inner, core)) if n in names else cell for n, cell in pairs)
-    return copy_of(function, function.__globals__, cells)
+    return copy_of(function, cells)
 
 
-def copy_of(function: FunctionType, scope: dict[str, Any], cells: Any) -> FunctionType:
+def copy_of(function: FunctionType, cells: Any) -> FunctionType:
+    scope = function.__globals__
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

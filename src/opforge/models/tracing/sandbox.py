@@ -17,12 +17,12 @@ import torch
 
 from opforge.models.tracing import bytecode
 from opforge.models.tracing.graph import REST, Node, Unproved
-from opforge.models.tracing.origins import comes_from, swappable_function
+from opforge.models.tracing.origins import comes_from, is_unobserved, swappable_function
 from opforge.models.tracing.program import Program, attribute, is_constant
 from opforge.models.tracing.symbols import Recorder, StandIn, Symbol, plain
 
 _PURE = (abs, all, any, bool, enumerate, float, int, len, list, max, min, range, reversed, round)
-_PURE_TOO = (dict, getattr, hasattr, set, slice, sum, tuple, zip)
+_PURE_TOO = (set, slice, sum, tuple, zip)
 _CONTAINERS = (tuple, list, dict, torch.nn.ModuleList, torch.nn.Sequential)
 _MISSING = object()
 
@@ -56,7 +56,7 @@ class Held(StandIn):
             return [self[index] for index in range(len(self))[key]]
         if type(value) not in _CONTAINERS or type(key) not in (int, str):
             raise Unproved(f"looks something up in a {type(value).__name__}")
-        return sandbox.read(value[key], f"{path}[{key!r}]")
+        return sandbox.read_setting(value[key], f"{path}[{key!r}]")
 
     def __len__(self) -> int:  # type: ignore[override]
         sandbox, value, path = self._held
@@ -89,7 +89,7 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         path, value = self._sandbox.program.global_of(self._function, name)
-        return self._sandbox.read(value, path)
+        return self._sandbox.read_setting(value, path)
 
 
 class Sandbox:
@@ -129,6 +129,26 @@ class Sandbox:
         program.require(f"{path} is not None")
         return Held(self, value, path)
 
+    def read_setting(self, value: Any, path: str) -> Any:
+        """Like read, for what a child that has been called may have changed since the guards ran."""
+        if not is_constant(value) or self._children_change_nothing():
+            return self.read(value, path)
+        if type(value) not in (int, float):
+            raise Unproved(f"reads {path.rpartition('.')[2]} after a call that could change it")
+        self.program.require(f"{path} is not None")
+        return self.recorder.add(Node("state", (), path))
+
+    def _children_change_nothing(self) -> bool:
+        with self.program.trial() as guards:
+            try:
+                for call in self.recorder.nodes:
+                    if call.op == "module":
+                        follow_child(self.program, call)
+            except (Unproved, Exception):
+                return False
+        self.program.guards |= guards
+        return True
+
     def call_module(self, module: Any, path: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The call is recorded, not followed, so its hooks and patches will run as they are."""
         if any(isinstance(each, list | dict) for each in (*args, *kwargs.values())):
@@ -144,6 +164,8 @@ class Sandbox:
         name = getattr(value, "__name__", "")
         if any(value is each for each in _PURE + _PURE_TOO) or getattr(math, name, None) is value:
             return value
+        if value is getattr or value is hasattr:
+            return functools.partial(_ask_about, value)
         if value is builtins.super:
             return self._super
         if isinstance(value, FunctionType | BuiltinFunctionType) and comes_from(value, "torch"):
@@ -175,9 +197,11 @@ class Sandbox:
             if name == "training" and isinstance(owner, torch.nn.Module):
                 return self._training(owner.training, place)
         if (value := getattr(owner, name, _MISSING)) is _MISSING:
+            if not (_is_fixed(owner) or self._children_change_nothing()):
+                raise Unproved(f"looks for {name} after a call that could set it")
             program.require(f"not hasattr({path}, {name!r})")
             raise AttributeError(name)
-        return self.read(value, place)
+        return self.read(value, place) if _is_fixed(owner) else self.read_setting(value, place)
 
     def require_no_patch(self, owner: Any, path: str, name: str) -> None:
         patched = name in vars(owner)
@@ -228,6 +252,41 @@ class Sandbox:
             return twin(*args, **kwargs)
 
         return run
+
+
+def follow_child(program: Program, call: Node) -> tuple[Any, list[Node]]:
+    """The result and the calls of a child that calls no module, and so changes no setting."""
+    child, path = call.args[0], call.target
+    program.pin(f"type({path}).forward", forward := type(child).forward)
+    unobserved = f"{program.name(is_unobserved)}({path})"
+    if not is_unobserved(child):
+        program.require(f"not {unobserved}")
+        raise Unproved("has hooks, or something else has replaced its forward")
+    program.require(unobserved)
+    sandbox = Sandbox(program)
+
+    def symbol(value: Any) -> Any:
+        return Symbol(sandbox.recorder, value) if isinstance(value, Node) else value
+
+    keywords = {name: symbol(value) for name, value in call.keywords.items()}
+    run = sandbox.function(forward)
+    result = plain(run(Held(sandbox, child, path), *map(symbol, call.given), **keywords))
+    if any(node.op == "module" for node in sandbox.recorder.nodes):
+        raise Unproved("calls other modules")
+    return result, sandbox.recorder.nodes
+
+
+def _ask_about(question: Any, owner: Any, *args: Any) -> Any:
+    if isinstance(owner, Symbol):
+        raise Unproved("asks which attributes an argument has")
+    return question(owner, *args)
+
+
+def _is_fixed(owner: Any) -> bool:
+    """Whether no forward pass changes it: it is part of a library, or a model's configuration."""
+    if isinstance(owner, ModuleType):
+        return owner.__name__.partition(".")[0] in ("torch", "math")
+    return any(base.__name__ == "PreTrainedConfig" for base in type(owner).__mro__)
 
 
 def _table_of(owner: Any, name: str) -> str | None:

@@ -43,8 +43,8 @@ class Recorder:
     def call(self, name: str, target: Any, *args: Any, **kwargs: Any) -> "Symbol":
         node = call(name, target, plain(args), plain(kwargs))
         result = self.add(node)
-        if name.endswith("_") and args and isinstance(args[0], Symbol):
-            object.__setattr__(args[0], "_node", node)  # Later uses see the new contents.
+        if name.endswith("_") and isinstance(target, str):  # Not +=, which may be of numbers.
+            object.__setattr__(args[0], "_node", node)
         return result
 
 

@@ -1,7 +1,6 @@
 """The graphs of a function: one for each way in which its optional arguments steer it."""
 
 import contextlib
-import functools
 import inspect
 import itertools
 import re
@@ -9,12 +8,10 @@ from collections.abc import Collection, Iterator
 from types import FunctionType
 from typing import Any
 
-import torch
-
 from opforge.models.tracing import bytecode
 from opforge.models.tracing.graph import REST, Graph, Node, Unproved, nodes_in
 from opforge.models.tracing.program import Program
-from opforge.models.tracing.sandbox import Held, Sandbox
+from opforge.models.tracing.sandbox import Held, Sandbox, follow_child
 from opforge.models.tracing.symbols import Symbol, plain
 
 MAX_TESTED_ARGUMENTS = 3
@@ -95,39 +92,13 @@ def look_inside(program: Program, call: Node) -> Any:
     The nodes are for matching only. The program gains the guards under which the child can be
     bypassed.
     """
-    child, *args = call.args
-    if len(args) != 1 or call.keywords or not isinstance(args[0], Node):
+    if len(call.given) != 1 or call.keywords or not isinstance(call.given[0], Node):
         raise Unproved("has several arguments")
-    sandbox, path = Sandbox(program), call.target
-    forward = type(child).forward
-    program.pin(f"type({path}).forward", forward)
-    unobserved = f"{program.name(is_unobserved)}({path})"
-    if not is_unobserved(child):
-        program.require(f"not {unobserved}")
-        raise Unproved("has hooks, or something else has replaced its forward")
-    program.require(unobserved)
     with following():
-        run = sandbox.function(forward)
-        result = plain(run(Held(sandbox, child, path), Symbol(sandbox.recorder, args[0])))
-    if any(node.mutates or node.op in ("module", "other") for node in sandbox.recorder.nodes):
+        result, nodes = follow_child(program, call)
+    if any(node.mutates or node.op == "other" for node in nodes):
         raise Unproved("does more than compute its result")
     return result
-
-
-def is_unobserved(module: Any) -> bool:
-    """Whether calling this module does nothing but what its class's forward computes."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or type(module).__call__ is not torch.nn.Module.__call__
-    ) and ("forward" not in module.__dict__ or is_faithful(module.forward))
-
-
-def is_faithful(forward: Any) -> bool:
-    """Whether this forward of an instance is one of ours, and so computes what its class's does."""
-    return isinstance(forward, functools.partial) and hasattr(forward.func, "opforge_forward")
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from opforge.models.tracing.graph import Node, Unproved
 from opforge.models.tracing.program import Program
 from opforge.models.tracing.sandbox import Held, Sandbox
 from opforge.models.tracing.symbols import Recorder, Symbol, plain
-from opforge.models.tracing.trace import following, is_faithful, signature
+from opforge.models.tracing.trace import following, signature
 
 _EXACT = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3")
 """transformers' attention functions, which compute the same thing."""
@@ -29,6 +29,9 @@ _MASKS = {
 _MASK_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids"}
 _CACHE_NAMES = ("cache", "past_key_values")
 _PASSED_THROUGH = {"position_ids", "use_cache", "dropout", "scaling"}
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+"""Those that transformers leaves behind, for outputs that are not asked for and for training."""
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl
 _GETTERS = ("get_text_config", "get_input_embeddings")
 
 
@@ -53,15 +56,15 @@ def trace_model(program: Program, model: Any) -> Node:
 
 
 def is_quiet(module: Any) -> bool:
-    """Whether nothing would notice that it is not called. Recorders of outputs are idle here."""
+    """Whether nothing would notice that it is not called."""
     for hook in module._forward_hooks.values():
-        if (
-            not origins.comes_from(hook, "transformers")
-            or "output_capturing" not in hook.__module__
-        ):
+        if not (origins.comes_from(hook, "transformers") and hook.__name__ in _IDLE_HOOKS):
             return False
-    return not module._forward_pre_hooks and (
-        "forward" not in module.__dict__ or is_faithful(module.forward)
+    call = type(module).__call__
+    return (
+        not module._forward_pre_hooks
+        and (call is _MODULE_CALL or origins.comes_from(call, "transformers"))
+        and ("forward" not in module.__dict__ or origins.has_our_forward(module))
     )
 
 
@@ -136,7 +139,7 @@ class _WholeModel(Sandbox):
         quiet = f"{program.name(is_quiet)}({path})"
         if not is_quiet(module):
             program.require(f"not {quiet}")
-            raise Unproved(f"has a {name} with hooks, or whose forward has been replaced")
+            raise Unproved(f"has a module, {name}, with hooks or another forward")
         program.require(quiet)
         program.pin(f"type({path}).forward", forward)
         hub.require_no_other_kernel(program, module, None, path)
@@ -147,7 +150,9 @@ class _WholeModel(Sandbox):
                 return self.function(forward)(Held(self, module, path), *args, **kwargs)
             except Unproved as reason:
                 located = str(reason).startswith("has a ")
-                raise reason if located else Unproved(f"has a {name} that {reason}") from None
+                raise (
+                    reason if located else Unproved(f"has a module, {name}, that {reason}")
+                ) from None
         origins.require_unpatched(program, forward)
         call = self.recorder.add(Node("rotary", (module,), None, plain(args), plain(kwargs)))
         return tuple(self.recorder.add(Node("table", (plain(call), i))) for i in (0, 1))
