@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
+import plot
 import tokenizers
 import torch
 import transformers
@@ -66,6 +67,7 @@ CPU_ROWS = {
 }
 FIRST_CALL = "first-call"
 PEERS = ("stock", "static", "llama.cpp")
+LABELS = {"static": "stock, static cache"}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ROWS = GPU_ROWS if DEVICE.type == "cuda" else CPU_ROWS
 
@@ -173,6 +175,21 @@ def in_new_process(rival: str) -> dict[str, float]:
     return dict(json.loads(output.splitlines()[-1]))
 
 
+def publish(folder: Path, results: dict[str, Any]) -> None:
+    def medians(row: str, suffix: str = "") -> dict[str, float]:
+        return {
+            LABELS.get(rival, rival) + suffix: statistics.median(times)
+            for rival, times in results[row].items()
+        }
+
+    if DEVICE.type == "cuda":
+        model, bars = "Llama-3.2-1B's shape, bfloat16", medians("1b") | medians("1b-int8", ", int8")
+    else:
+        model, bars = "SmolLM2-135M, bfloat16", medians("bfloat16") | medians("int8", ", int8")
+    panel = {"generate(), batch 1 (ms a token)": dict(sorted(bars.items(), key=lambda b: -b[1]))}
+    plot.publish(folder, f"generation on {DEVICE.type}", describe_machine(DEVICE), model, panel)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     every_row = [*ROWS, FIRST_CALL]
@@ -180,6 +197,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="also write every round's result to this file")
+    parser.add_argument("--plot", type=Path, help="update the README's plot in this folder")
     parser.add_argument("--first-calls-of", help=argparse.SUPPRESS)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
@@ -207,6 +225,8 @@ def main() -> None:
                 print(f"{name:13} {rival:10} {median:7.3f} ({spread}) {median / ours:5.2f}x ours")
         if options.json:
             options.json.write_text(json.dumps({"machine": machine, "rows": results}, indent=1))
+    if options.plot:
+        publish(options.plot, results)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,14 @@ def test_caches_that_it_does_not_know():
     rivals.agree("too short", short, eos_token_id=end)
 
 
+@pytest.mark.parametrize("name", ["DynamicCache", "DynamicLayer"])
+def test_a_patched_cache(name, monkeypatch):
+    cls = getattr(transformers.cache_utils, name)
+    update = cls.update
+    monkeypatch.setattr(cls, "update", lambda self, k, *a, **kw: update(self, k.round(), *a, **kw))
+    Rivals().agree(f"{name}.update")
+
+
 def test_experts():
     Rivals("mixtral").agree("the model")
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opforge.models.generation.outcome import Unserved
+from opforge.models.generation.patches import is_own
 
 Buffers = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Keys and values [rows, heads, capacity, head size] for each layer."""
@@ -25,6 +26,10 @@ def require_plain(cache: Any, windows: Sequence[int | None], final_length: int) 
         raise Unserved("the cache is offloaded")
     if len(cache.layers) not in (0, len(windows)):
         raise Unserved("the cache and the model differ in their number of layers")
+    # An empty cache has yet to make its layers.
+    for part in (known.DynamicLayer(), cache, *cache.layers):
+        if "update" in vars(part) or not is_own(type(part).update):
+            raise Unserved(f"{type(part).__name__}.update is not transformers' own")
     sliding = (known.DynamicSlidingWindowLayer, known.StaticSlidingWindowLayer)
     for layer, window in zip(cache.layers, windows, strict=False):
         if type(layer) not in (known.DynamicLayer, known.StaticLayer, *sliding):

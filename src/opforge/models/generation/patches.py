@@ -42,14 +42,14 @@ def is_stock(value: Any, name: str) -> bool:
     """Whether this is transformers' processor or criterion of that name, unpatched."""
     cls = type(value)
     return (
-        cls.__name__ == name and comes_from(cls, "transformers") and _is_own(vars(cls)["__call__"])
+        cls.__name__ == name and comes_from(cls, "transformers") and is_own(vars(cls)["__call__"])
     )
 
 
-def _is_own(function: Any) -> bool:
+def is_own(function: Any) -> bool:
     return isinstance(function, FunctionType) and comes_from(undecorated(function), "transformers")
 
 
 def _qualified_name(model: Any, name: str) -> str | None:
     method: Any = getattr(type(model), name, None)
-    return undecorated(method).__qualname__ if _is_own(method) else None
+    return undecorated(method).__qualname__ if is_own(method) else None

@@ -222,11 +222,11 @@ def layer_norm(
     if not upcast and (x.dtype is not common or (dtype is not torch.float32 and is_autocast(x))):
         return None
     x, weight, bias = cast(x, common), cast(weight, common), cast(bias, common)
-    if built_in:  # PyTorch's own result is always contiguous.
-        return cast(ops.layer_norm(x, weight, bias, eps), dtype)
-    return _in_its_order(
-        x, False, lambda rows: cast(ops.layer_norm(rows, weight, bias, eps), dtype)
-    )
+
+    def norm(rows: Any) -> Any:
+        return cast(ops.layer_norm(rows, weight, bias, eps), dtype)
+
+    return norm(x) if built_in else _in_its_order(x, False, norm)  # PyTorch's is contiguous.
 
 
 def add_rms_norm(a: Any, b: Any, weight: Any, eps: float, offset: float, round_first: bool) -> Any:

@@ -130,7 +130,7 @@ class Sandbox:
         return Held(self, value, path)
 
     def read_setting(self, value: Any, path: str) -> Any:
-        """Like read, for what a child that has been called may have changed since the guards ran."""
+        """Like read, for what a child may have changed since the guards were checked."""
         if not is_constant(value) or self._children_change_nothing():
             return self.read(value, path)
         if type(value) not in (int, float):

@@ -47,7 +47,7 @@ def case(
 ) -> dict[str, Any]:
     """A call with weights of this dtype and these heights, whose products are of about unit size.
 
-    A weight does not follow the dtype under test, so one that is not int8 sets the call's.
+    Weights that are not int8 set the call's dtype, so that verify checks each case in one dtype.
     """
     total, size = sum(heights.values()), max(width, 1) ** -0.5
     dtype = None if kind == int8 else kind

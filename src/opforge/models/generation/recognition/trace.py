@@ -149,10 +149,9 @@ class _WholeModel(Sandbox):
             try:
                 return self.function(forward)(Held(self, module, path), *args, **kwargs)
             except Unproved as reason:
-                located = str(reason).startswith("has a ")
-                raise (
-                    reason if located else Unproved(f"has a module, {name}, that {reason}")
-                ) from None
+                if str(reason).startswith("has a module"):
+                    raise
+                raise Unproved(f"has a module, {name}, that {reason}") from None
         origins.require_unpatched(program, forward)
         call = self.recorder.add(Node("rotary", (module,), None, plain(args), plain(kwargs)))
         return tuple(self.recorder.add(Node("table", (plain(call), i))) for i in (0, 1))
