@@ -31,7 +31,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes = figure.add_subplot(lines, 2, number)
         colours = ["#1f6feb" if name.startswith("opforge") else "#8b949e" for name in values]
         bars = axes.barh(list(values), list(values.values()), color=colours)
-        axes.bar_label(bars, fmt="%.1f", padding=3)
+        axes.bar_label(bars, fmt="%.3g", padding=3)
         axes.set_title(title, loc="left", fontsize=11)
         axes.set_xlabel(f"{part['model']}\n{part['machine']}", loc="left", fontsize=8, color="gray")
         axes.invert_yaxis()

@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 import opforge
-from opforge.models.generation import decoder, workspace
+from opforge.models.generation import decoder, prompt, workspace
 from support.docs import fences
 from support.generation import FUSED, Rivals, assert_same_cache, cache_of, forced_logits
 from support.models import VOCABULARY, tiny
@@ -46,6 +46,19 @@ def test_logits_in_16_bits_are_as_close_to_float32_as_the_stock_models(family, d
     theirs, ours = ((forced_logits(model, ids) - exact).norm() for model in (stock, fast))
     rivals.assert_path()
     assert 0 < ours <= 1.2 * theirs
+
+
+@pytest.mark.parametrize("length", [40, 300])
+def test_a_16_bit_prompt_on_a_cpu_without_instructions_for_it(length, monkeypatch):
+    monkeypatch.setattr(prompt, "has_tuned_gemm", lambda dtype: False)
+    rivals = Rivals("qwen2")
+    ids = torch.randint(1, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(0))
+    stock, fast = (model.bfloat16() for model in rivals)
+    exact = copy.deepcopy(stock).float()(ids).logits[:, -1]
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    theirs, ours = ((m.generate(ids, **options).logits[0] - exact).norm() for m in (stock, fast))
+    rivals.assert_path()
+    assert 0 < ours <= 1.5 * theirs
 
 
 def test_rows_end_at_any_of_several_tokens_and_are_padded(device):

@@ -9,7 +9,7 @@ _FEW_ROWS = 3
 
 
 @functools.cache
-def _has_tuned_gemm(dtype: torch.dtype) -> bool:
+def has_tuned_gemm(dtype: torch.dtype) -> bool:
     """A 16-bit product without the CPU's instructions for it runs in a plain loop."""
     if dtype.itemsize > 2:
         return True
@@ -22,7 +22,7 @@ def operands(
     left: torch.Tensor, right: torch.Tensor, out: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The matrices to multiply, and where to put their product: these, or ones in float32."""
-    if (len(out) > _FEW_ROWS or right.stride(0) != 1) and not _has_tuned_gemm(out.dtype):
+    if (len(out) > _FEW_ROWS or right.stride(0) != 1) and not has_tuned_gemm(out.dtype):
         return left.float(), right.float(), torch.empty_like(out, dtype=torch.float32)
     return left, right, out
 

@@ -6,18 +6,49 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
 
+from opforge import ops
 from opforge.models.generation import caches
 from opforge.models.generation.request import Request
+from opforge.ops.products_cpu import has_tuned_gemm
+from opforge.runtime import scope
+
+_MOST_ROWS = 256
+"""Past this, converting a weight to float32 for a matrix library wins (measured on AVX2)."""
 
 
 def prefill(model: Any, request: Request) -> tuple[torch.Tensor, Any]:
     """The float32 logits of each row's last token, and the cache."""
     cache = request.cache if request.cache_is_seen else caches.scratch(model.config)
     inputs = request.inputs | {request.cache_name: cache}
-    with _cudnn.paused() if model.device.type == "cuda" else contextlib.nullcontext():
+    with _quickened(model):
         output = model._prefill(request.ids, request.config, inputs)
     return output.logits[:, -1].to(torch.float32, copy=True), cache
+
+
+def _quickened(model: Any) -> contextlib.AbstractContextManager[Any]:
+    if model.device.type == "cuda":
+        return _cudnn.paused()
+    if model.device.type == "cpu" and not has_tuned_gemm(model.dtype):
+        return _WideProducts()
+    return contextlib.nullcontext()
+
+
+class _WideProducts(TorchFunctionMode):
+    """PyTorch multiplies 16-bit matrices in a plain loop on a CPU with no instructions for them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not linear or kwargs:
+            return func(*args, **(kwargs or {}))
+        x, weight, *bias = args
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) > _MOST_ROWS:
+            wide = (None if each is None else each.float() for each in args)
+            return linear(*wide).to(x.dtype)
+        with scope.entered(scope.current.get()._replace(traces=())):
+            return ops.decode_linear(rows, weight, None, None, *bias).view(*x.shape[:-1], -1)
 
 
 class _CudnnAttention:
