@@ -67,7 +67,7 @@ def run(part: Part, module: Any, /, *args: Any, **kwargs: Any) -> Any:
             return own_forward(module, *args, **kwargs)
         plan.compiled.set()
         return plan.proof.forward(module, *args, **kwargs)
-    if torch.jit.is_tracing():  # A TorchScript graph is for running where opforge is not.
+    if torch._C._is_tracing():  # A TorchScript graph is for running where opforge is not.
         return own_forward(module, *args, **kwargs)
     if part.swappable:
         hub.reinstall(part.swappable)

@@ -91,7 +91,7 @@ def prove_callees(program: Program, module: Any, skip: Collection[str]) -> Proof
     obstacles: dict[str, bool] = {}
     for name in bytecode.called_globals(core.__code__):
         value = core.__globals__.get(name)
-        function = origins.swappable_function(value) or value
+        function: Any = origins.swappable_function(value) or value
         if not isinstance(function, FunctionType) or origins.comes_from(function, "torch"):
             continue
         try:
