@@ -31,6 +31,8 @@ SAVE = """
         model, inputs = torch.load(f"{folder}/{family}.stock", weights_only=False)
         report = opforge.accelerate(model)
         results = model.train()(**inputs).loss, model.eval()(**inputs).logits
+        report.undo()
+        report = opforge.accelerate(model)  # In that release, train() and eval() drop the norms.
         torch.save((model, report, results), f"{folder}/{family}.pickle")
         program = torch.export.export(Logits(model), (inputs["input_ids"],))
         torch.export.save(program, f"{folder}/{family}.pt2")
