@@ -110,8 +110,10 @@ def test_every_cpu_kernel_of_the_library_matches_its_reference(tmp_path):
         if folder.source(platforms.get("cpu")):
             contract = folder.contract
             dtype = opforge.float32 if opforge.float32 in contract.dtypes else contract.dtypes[0]
-            samples = itertools.islice(contract.sample_cases(), SAMPLES_EACH)
-            cases = make_cases(contract, samples, dtype, torch.device("cpu"))
+            made = make_cases(contract, contract.sample_cases(), dtype, torch.device("cpu"))
+            # Some samples fix a dtype, and NumPy, which carries them, has no bfloat16.
+            wide = (case for case in made if case.args[contract.leading].element_size() != 2)
+            cases = itertools.islice(wide, SAMPLES_EACH)
             recorded += [record(folder, case, number) for number, case in enumerate(cases)]
     assert {"rms_norm", "rope_matrix"} <= {case["name"] for case in recorded}
     with open(tmp_path / "cases", "wb") as file:
