@@ -96,7 +96,9 @@ def test_kernel_libraries_import_no_framework_and_export_one_function():
         imported = run("nm", "-DC", "--undefined-only", path).stdout
         needed = re.findall(r"NEEDED.*\[(lib\w+|ld)", run("readelf", "-d", path).stdout)
         assert not re.search(r"Py|torch|c10|at::|GOMP|omp_|kmp", imported)
-        assert set(needed) <= {"libc", "libm", "libstdc", "libgcc_s", "libdl", "librt", "ld"}
+        system = {"libc", "libm", "libstdc", "libgcc_s", "libdl", "librt", "ld"}
+        # HIP's runtime is shared. A warm cache serves such a library even without hipcc.
+        assert set(needed) <= system | {"libamdhip64"}
         assert re.findall(r" T (\w+)", run("nm", "-D", path).stdout) == ["opforge_kernel"]
 
 
