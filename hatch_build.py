@@ -54,11 +54,11 @@ def compile_caller(source_root: Path, output: Path) -> None:
 def complete_wheel(source_root: Path, staging: Path) -> str:
     """Add any kernels asked for, using the opforge being built. Gives the platform tag."""
     use_sources(source_root)
-    from opforge.build.project import open_library
     from opforge.errors import Error
     from opforge.packaging.contents import stage
     from opforge.packaging.tags import platform_tag
     from opforge.packaging.targets import read_targets
+    from opforge.project.model import open_library
 
     try:
         if (targets := read_targets()).platforms:

@@ -32,7 +32,7 @@ def test_the_contract_and_kernel_in_the_reference_pages_work_together(scaffold):
 
 
 def test_the_build_settings_example(scaffold):
-    from opforge.build.project import open_project
+    from opforge.project.model import open_project
 
     (scaffold / "pyproject.toml").write_text(blocks("docs/building.md", "toml")[0])
 

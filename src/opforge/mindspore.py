@@ -6,8 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opforge.build.project import LIBRARY_ROOT, Project, open_library, open_package, open_project
 from opforge.errors import Error
+from opforge.project.model import LIBRARY_ROOT, Project, open_library, open_package, open_project
 
 __all__ = ["load", "register_plugin"]
 

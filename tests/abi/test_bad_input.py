@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from opforge.binaries.elf import Elf
 from opforge.diagnose.abi.check import check
 from opforge.diagnose.abi.diff import diff
-from opforge.diagnose.abi.elf import Elf
 from opforge.diagnose.abi.gpu_code import gpu_architectures
 from opforge.diagnose.abi.parse import parse
 from opforge.diagnose.abi.release import open_releases

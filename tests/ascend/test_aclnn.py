@@ -14,11 +14,11 @@ import torch
 import opforge
 from opforge import platforms
 from opforge.build.builder import Builder
-from opforge.build.project import open_project
 from opforge.cli.scaffold import create_project
 from opforge.frameworks.torch import host
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.runners import as_callable, make_runner
+from opforge.project.model import open_project
 from opforge.runtime.implementations import Native
 from support import REPOSITORY, cli, python, run, write
 from support.docs import blocks

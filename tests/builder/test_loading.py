@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opforge
-from opforge.build.project import open_project
+from opforge.project.model import open_project
 from support import write
 
 CONTRACT = """

@@ -11,8 +11,8 @@ import torch
 
 import opforge
 from opforge import platforms
-from opforge.build.project import open_project
 from opforge.errors import BuildError, Unavailable
+from opforge.project.model import open_project
 from opforge.runtime.libraries import find_library, why_unavailable
 from support import cli, python, run, write
 from support.building import (

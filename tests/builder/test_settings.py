@@ -11,8 +11,8 @@ import opforge
 from opforge import platforms
 from opforge.build.builder import Builder
 from opforge.build.plugins.settings import read_plugins
-from opforge.build.project import open_project
 from opforge.cli.nearest import nearest_settings
+from opforge.project.model import open_project
 from support import cli
 from support.wheels import build_wheel
 

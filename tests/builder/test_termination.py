@@ -11,7 +11,7 @@ from support.building import stops_its_compilers
 
 FIRST_USE = """
 from opforge import platforms
-from opforge.build.project import open_project
+from opforge.project.model import open_project
 from opforge.runtime.libraries import find_library
 find_library(open_project(".").operator("scale_add"), platforms.get("cpu"), None)
 """

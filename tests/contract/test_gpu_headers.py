@@ -7,7 +7,7 @@ import torch
 
 import opforge
 from opforge import platforms
-from opforge.build.project import open_project
+from opforge.project.model import open_project
 from support import REPOSITORY, TOOLS, write
 from support.building import build
 from support.foreign import build_kernel

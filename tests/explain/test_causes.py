@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-from opforge.diagnose.demangle import demangle
-from opforge.diagnose.summary import summarize_failure
+from opforge.binaries.demangle import demangle
+from opforge.explain.summary import summarize_failure
 from support.explain import counts, explained, kinds, mixed_source_log, shown
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opforge.diagnose.explain.rules.claims import claims
+from opforge.explain.rules.claims import claims
 from support.explain import kinds
 
 

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opforge.diagnose.explain import explain, source
 from opforge.errors import Error
+from opforge.explain import explain, source
 from support import cli, run
 from support.docs import blocks
 from support.explain import counts, explained, kinds, mixed_source_log, reports, shown

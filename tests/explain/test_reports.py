@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from opforge.diagnose.explain import rules
-from opforge.diagnose.explain.rules import load_rules, parse_rules
-from opforge.diagnose.explain.rules.facts import FACTS
+from opforge.explain import rules
+from opforge.explain.rules import load_rules, parse_rules
+from opforge.explain.rules.facts import FACTS
 from support import REPOSITORY
 from support.docs import blocks
 from support.explain import explained, kinds, reports

@@ -8,7 +8,7 @@ import pytest
 import opforge
 from opforge import platforms
 from opforge.build.builder import Builder
-from opforge.build.project import open_library
+from opforge.project.model import open_library
 from support import cli, docs, python
 from support.mindspore import checks, script
 

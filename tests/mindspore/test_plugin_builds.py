@@ -13,8 +13,8 @@ from opforge.build.plugins import build_plugins, pack_plugins
 from opforge.build.plugins.installation import Installation, find_installation
 from opforge.build.plugins.packed import packed_library
 from opforge.build.plugins.settings import read_plugins
-from opforge.build.project import open_package, open_project
 from opforge.errors import Error
+from opforge.project.model import open_package, open_project
 from support import cli, edit, run, write
 from support.building import native, stops_its_compilers
 from support.wheels import build_wheel, names, unpack

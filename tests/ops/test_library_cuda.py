@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from opforge.build.project import LIBRARY_ROOT
 from opforge.diagnose.abi.gpu_code import gpu_architectures
+from opforge.project.model import LIBRARY_ROOT
 from support import REPOSITORY, TOOLS, cli
 
 pytestmark = pytest.mark.slow

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from opforge import platforms
-from opforge.build.manifest import Library, Skip, read_manifest
-from opforge.build.project import open_package, open_project
 from opforge.cli.scaffold import create_project
 from opforge.errors import BuildError, Unavailable
+from opforge.project.manifest import Library, Skip, read_manifest
+from opforge.project.model import open_package, open_project
 from opforge.runtime.libraries import find_library, has_kernel
 from support import cli, python, run, write
 from support.wheels import bare_machine, build_wheel, edited_manifest, unpack
@@ -100,7 +100,7 @@ def test_the_driver_must_be_as_new_as_the_toolkit(package, tmp_path, driver, sai
         manifest["libraries"][1]["toolkit"] = "13.0.88"
     code = """
         from opforge import platforms
-        from opforge.build.project import open_project
+        from opforge.project.model import open_project
         from opforge.runtime.libraries import find_library
         folder = open_project("myops").operator("scale_add")
         print(find_library(folder, platforms.get("cuda"), "sm_90"))

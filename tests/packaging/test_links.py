@@ -10,7 +10,7 @@ from support.wheels import build_wheel, manifest_of, unpack
 ASK = """
     import ctypes, opforge
     from opforge import platforms
-    from opforge.build.project import open_project
+    from opforge.project.model import open_project
     from opforge.runtime.libraries import find_library
     try:
         path = find_library(open_project("myops").operator("scale_add"), platforms.get("cpu"), None)

@@ -10,9 +10,9 @@ import torch
 
 import opforge
 from opforge import platforms
-from opforge.build.project import open_package, open_project
 from opforge.cli.scaffold import create_project
 from opforge.errors import BuildError
+from opforge.project.model import open_package, open_project
 from opforge.runtime.libraries import find_library
 from support import python, write
 from support.building import answering, build, configure, native, scaled, use_factor
@@ -137,7 +137,7 @@ def test_a_real_kernel_runs_with_its_own_library(make, name, scaffold):
 ASK = """
     import ctypes, os, sys, opforge
     from opforge import platforms
-    from opforge.build.project import open_project
+    from opforge.project.model import open_project
     from opforge.runtime.libraries import find_library
     for path in sys.argv[2:]:
         ctypes.CDLL(path, os.RTLD_GLOBAL)

@@ -179,7 +179,7 @@ def test_opforges_wheel_can_hold_the_library_ready_built(repository, tmp_path):
     code = f"""
 import torch, opforge
 from opforge import ops, platforms
-from opforge.build.project import open_library
+from opforge.project.model import open_library
 from opforge.runtime.libraries import find_library
 assert opforge.__file__.startswith({str(site)!r})
 with opforge.trace() as calls:

@@ -4,8 +4,8 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from opforge import platforms
-from opforge.build.project import open_library
 from opforge.build.recipe import INCLUDE
+from opforge.project.model import open_library
 from support import run
 from support.foreign import build_host, build_kernel, wrong_answers
 

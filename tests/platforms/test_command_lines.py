@@ -6,7 +6,7 @@ import pytest
 
 from opforge import platforms
 from opforge.build.builder import Builder
-from opforge.build.project import open_project
+from opforge.project.model import open_project
 from opforge.runtime.kernel import load_kernel
 from support import write
 

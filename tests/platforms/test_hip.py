@@ -4,8 +4,8 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from opforge import platforms
-from opforge.build.project import open_library, open_project
 from opforge.diagnose.abi.gpu_code import gpu_architectures
+from opforge.project.model import open_library, open_project
 from support import TOOLS
 from support.foreign import build_kernel
 

@@ -3,7 +3,7 @@
 import pytest
 
 from opforge import platforms
-from opforge.build.project import open_library, open_project
+from opforge.project.model import open_library, open_project
 from support import edit
 from support.foreign import build_host, build_kernel, wrong_answers
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opforge
-from opforge.build.project import open_project
+from opforge.project.model import open_project
 from opforge.runtime import growth, registry
 from support import edit, python, ran, write
 from support.building import KERNEL, build

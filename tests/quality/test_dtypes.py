@@ -3,7 +3,7 @@
 import torch
 
 from opforge import float8_e4m3fn, float32
-from opforge.build.project import open_project
+from opforge.project.model import open_project
 from opforge.quality.bench import bench
 from opforge.quality.subject import subjects
 from support import write

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from opforge import bfloat16, float16, float32
-from opforge.build.project import LIBRARY_ROOT, open_project
+from opforge.project.model import LIBRARY_ROOT, open_project
 from opforge.quality.subject import Subject, subjects
 from opforge.quality.verify import verify
 from support import write

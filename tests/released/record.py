@@ -98,7 +98,7 @@ def record(release, scratch):
 
 
 def _contracts(project=None):
-    from opforge.build.project import open_library, open_project
+    from opforge.project.model import open_library, open_project
 
     opened = open_project(project) if project else open_library()
     return {name: folder.contract for name, folder in opened.operators.items()}

@@ -14,8 +14,8 @@ import pytest
 import opforge
 from opforge import platforms
 from opforge.build.builder import Builder
-from opforge.build.project import open_project
 from opforge.errors import Unavailable
+from opforge.project.model import open_project
 from support import edit, run
 
 KERNEL = "src/myops/scale_add/cpu.cc"

@@ -5,8 +5,8 @@ import re
 import textwrap
 from typing import NamedTuple
 
-from opforge.diagnose.explain import explain
-from opforge.diagnose.explain.render import as_lines
+from opforge.explain import explain
+from opforge.explain.render import as_lines
 from support import REPOSITORY
 
 FIXTURES = REPOSITORY / "tests/explain"

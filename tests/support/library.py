@@ -2,7 +2,7 @@
 
 import torch
 
-from opforge.build.project import open_library
+from opforge.project.model import open_library
 from opforge.quality.cases import make_cases
 
 LIBRARY = open_library()

@@ -4,7 +4,7 @@ import textwrap
 
 import torch
 
-from opforge.build.project import open_project
+from opforge.project.model import open_project
 from opforge.quality.subject import subjects
 from opforge.quality.verify import verify
 from support import write

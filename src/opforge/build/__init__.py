@@ -1,1 +1,1 @@
-"""Finds a project's operators and compiles each kernel into its own cached library."""
+"""Compiles each kernel of a project into its own cached library."""

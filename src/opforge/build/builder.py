@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Literal
 from opforge import platforms
 from opforge.build.cache import Entry
 from opforge.build.jobs import free_memory_bytes, job_count
-from opforge.build.project import OperatorFolder, Project
 from opforge.build.recipe import Compiler, Recipe, Request, make_recipe, parse_archs
 from opforge.errors import Error, Unavailable
 from opforge.folders import cache_root
 from opforge.platforms import Platform, process
+from opforge.project.model import OperatorFolder, Project
 
 if TYPE_CHECKING:
     from opforge.deps import Dependency

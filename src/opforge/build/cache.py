@@ -19,8 +19,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opforge.build import inputs
 from opforge.build.inputs import Inputs
+from opforge.digests import file_digest
 from opforge.errors import BuildError
 from opforge.folders import cache_root
 
@@ -66,7 +66,7 @@ class Entry:
             if path := self.inputs.change(has_compiler):
                 return f"{path} has changed since it was built"
             linked = all(self.library.with_name(link).is_symlink() for link in self.links)
-            if linked and inputs.digest(self.library) == self.digest:
+            if linked and file_digest(self.library) == self.digest:
                 return None
         return f"{self.library} is damaged"
 
@@ -108,7 +108,7 @@ class Slot:
         self, built: Path, variant: Variant, read: Inputs | None, links: Mapping[str, Path]
     ) -> Path:
         """Keep a library. Without its inputs it serves this once, and is not vouched for."""
-        digest = inputs.digest(built)
+        digest = file_digest(built)
         library = self._library_path(digest)
         for name, folder in links.items():
             if not (self.path / name).is_symlink():

@@ -9,7 +9,6 @@ from opforge.build.cache import Slot, Variant, unusable_cache
 from opforge.build.recipe import DEPFILE, LIBRARY, Recipe
 from opforge.build.scratch import Scratch, StepFailed
 from opforge.build.witness import Witness
-from opforge.diagnose.summary import summarize_failure
 from opforge.errors import BuildError
 
 _PLAIN_PATH = re.compile(r"[\w@%+=./-]+", re.ASCII)
@@ -45,6 +44,8 @@ def explained(failure: StepFailed, subject: str, scratch: Scratch, slot: Slot) -
     """The error for a failed step. Saves the log that it names."""
     if no_space := _NO_SPACE.search(str(failure)):
         return unusable_cache(f"the compiler says: {no_space[0]}", full=True)
+    from opforge.explain.summary import summarize_failure  # Only a failure pays for it.
+
     scratch.save_log(slot.log)
     return BuildError(
         f"cannot build {subject}",

@@ -1,15 +1,15 @@
 """The files that a build depended on, and whether they are still the same. Starts no process."""
 
 import functools
-import hashlib
 import os
 import re
 import shutil
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from opforge.digests import file_digest
 
 SHARED_LIBRARY = re.compile(r".*\.so(\.\d+)*", re.DOTALL)
 _LARGE_SHARED_BYTES = 32 << 20
@@ -22,11 +22,6 @@ class Stamp(NamedTuple):
     """Size, modification time, change time and inode. While they stay, so do the contents."""
     contents: str
     """A digest. For a large file that needs none, what a copy into a container's image keeps."""
-
-
-def digest(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def stamp(path: str, of_toolchain: bool = False) -> Stamp | None:
@@ -67,7 +62,7 @@ def _outline(metadata: tuple[int, ...]) -> str:
 @functools.lru_cache(4096)
 def _digest_once(path: str, metadata: tuple[int, ...]) -> str:
     """Every file of an image has new metadata, and all kernels read the same system headers."""
-    return digest(path)
+    return file_digest(path)
 
 
 def find_program(name: str) -> str | None:

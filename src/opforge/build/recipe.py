@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from opforge.build.cache import Shelf, Slot, key_of
 from opforge.build.header import generate_header
-from opforge.build.project import OperatorFolder
 from opforge.errors import Error
 from opforge.platforms import Platform, Toolchain
+from opforge.project.model import OperatorFolder
 
 if TYPE_CHECKING:
     from opforge.deps import Dependency

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from opforge.build.settings import Settings, parse_settings, read_toml
+from opforge.project.settings import Settings, parse_settings, read_toml
 
 
 def nearest_settings(start: Path) -> tuple[Path, Settings] | None:

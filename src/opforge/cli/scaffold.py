@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opforge import platforms
-from opforge.build.project import package_name
 from opforge.errors import Error
 from opforge.packaging.origin import with_origin
+from opforge.project.model import package_name
 
 TEMPLATES = Path(__file__).parent / "templates"
 _TAKEN = {*sys.stdlib_module_names, "opforge", "torch", "triton", "mindspore", "numpy", "aten"}

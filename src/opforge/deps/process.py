@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from opforge.diagnose.summary import summarize_failure
 from opforge.errors import BuildError
 from opforge.platforms.process import started
 
@@ -59,6 +58,8 @@ class Steps:
         ending = f"ended with status {status}"
         if status < 0:
             ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        from opforge.explain.summary import summarize_failure  # Only a failure pays for it.
+
         output = self._output()
         first = summarize_failure(output).splitlines()
         last = [line[:300] for line in output.strip().splitlines()[-3:] if line not in first]

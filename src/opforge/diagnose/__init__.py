@@ -1,1 +1,1 @@
-"""Explains failed builds and binary mismatches."""
+"""Checks a machine, a binary or a change of headers: `opforge doctor` and `opforge abi`."""

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from opforge.build.project import LIBRARY_ROOT, Project, is_reserved, open_package, open_project
 from opforge.errors import Error, suggestion
 from opforge.frameworks.imports import after_import
+from opforge.project.model import LIBRARY_ROOT, Project, is_reserved, open_package, open_project
 from opforge.runtime import registry
 from opforge.runtime.selection import Choice
 

@@ -10,13 +10,13 @@ from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 from opforge import platforms
-from opforge.build.manifest import FOLDER
-from opforge.build.project import Project
-from opforge.build.settings import check_table, check_text, read_toml
 from opforge.errors import Error
 from opforge.packaging.contents import stage
 from opforge.packaging.tags import platform_tag
 from opforge.packaging.targets import Targets
+from opforge.project.manifest import FOLDER
+from opforge.project.model import Project
+from opforge.project.settings import check_table, check_text, read_toml
 
 
 class Wheel(WheelBuilder):

@@ -8,11 +8,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from opforge.build.project import Project, open_project
 from opforge.errors import Error
 from opforge.packaging.archives import Sdist, Wheel
 from opforge.packaging.contents import say
 from opforge.packaging.targets import ConfigSettings, Targets, read_targets
+from opforge.project.model import Project, open_project
 
 
 def build_wheel(

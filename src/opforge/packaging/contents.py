@@ -8,12 +8,12 @@ from pathlib import Path
 
 from opforge import platforms
 from opforge.build.builder import Builder, Outcome
-from opforge.build.manifest import FOLDER, MANIFEST, Library, Manifest, Skip, digest
-from opforge.build.project import Project
 from opforge.errors import BuildError, Error
 from opforge.packaging.tags import read_linkage
 from opforge.packaging.targets import Targets
 from opforge.platforms import Platform
+from opforge.project.manifest import FOLDER, MANIFEST, Library, Manifest, Skip, digest
+from opforge.project.model import Project
 from opforge.runtime.kernel import ABI_VERSION
 from opforge.version import __version__
 

@@ -4,8 +4,8 @@ import faulthandler
 import functools
 from collections.abc import Callable, Iterator
 
-from opforge.build.project import open_project
 from opforge.errors import Error
+from opforge.project.model import open_project
 from opforge.quality.cases import open_device
 from opforge.quality.results import Request, Result, Watcher
 from opforge.quality.subject import Subject, subjects

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from opforge.build.project import Project
 from opforge.contract import Contract
 from opforge.frameworks.package import present
 from opforge.frameworks.torch.binding import Binding
 from opforge.frameworks.torch.devices import place_of
 from opforge.frameworks.torch.runners import as_tuple
+from opforge.project.model import Project
 from opforge.runtime import registry, scope
 from opforge.runtime.implementations import Implementation
 from opforge.runtime.plugins import load_plugins

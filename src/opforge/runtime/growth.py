@@ -9,9 +9,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opforge.build.project import LIBRARY_ROOT, OperatorFolder
 from opforge.contract import Contract
 from opforge.contract.signature import NO_DEFAULT
+from opforge.project.model import LIBRARY_ROOT, OperatorFolder
 
 _FIRST_RELEASED = {
     "add_rms_norm": 4,

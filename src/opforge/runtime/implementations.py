@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from opforge import platforms
-from opforge.build.project import OperatorFolder
 from opforge.contract import Contract, Tensor, int64
 from opforge.errors import Error, KernelError, Unavailable
 from opforge.platforms import Platform
+from opforge.project.model import OperatorFolder
 from opforge.runtime import _caller, growth, libraries, plugin_sources
 from opforge.runtime.adapter import (
     Call,

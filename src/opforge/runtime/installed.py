@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from opforge.build.manifest import MANIFEST, Library, Skip, Unreadable, digest, read_manifest
-from opforge.build.project import OperatorFolder, Project
 from opforge.errors import BuildError, Error, Unavailable
 from opforge.platforms import Platform
+from opforge.project.manifest import MANIFEST, Library, Skip, Unreadable, digest, read_manifest
+from opforge.project.model import OperatorFolder, Project
 from opforge.runtime import loaded
 from opforge.runtime.kernel import ABI_VERSION
 

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opforge.build.manifest import Manifest
-from opforge.build.project import OperatorFolder
 from opforge.errors import Unavailable
 from opforge.platforms import Platform, process
+from opforge.project.manifest import Manifest
+from opforge.project.model import OperatorFolder
 from opforge.runtime import loaded
 from opforge.runtime.installed import installed_library
 
@@ -99,7 +99,7 @@ def _build(
 def _preload_needs(request: "Request", library: Path) -> None:
     for name in request.options.needs:
         from opforge import deps
-        from opforge.diagnose.abi.elf import Elf
+        from opforge.binaries.elf import Elf
 
         try:
             deps.locate(name, request.recipes)

@@ -18,7 +18,7 @@ from opforge.errors import BuildError, Error
 from opforge.platforms.dynamic import SYSTEM_LIBRARY, file_at, loaded_file
 
 if TYPE_CHECKING:
-    from opforge.diagnose.abi.loader import Library
+    from opforge.binaries.loader import Library
 
 
 class _File(NamedTuple):
@@ -54,8 +54,8 @@ def load_linked(
     `own_libraries` gives the project's own file for a name. `elsewhere` gives folders to try where
     the loader's search fails. Raises BuildError if the process can only run other code.
     """
-    from opforge.diagnose.abi.elf import Elf
-    from opforge.diagnose.abi.loader import Library
+    from opforge.binaries.elf import Elf
+    from opforge.binaries.loader import Library
 
     with _lock:
         file, plan = _current(path, own=True), _Plan(own_libraries, elsewhere)
@@ -76,7 +76,7 @@ class _Plan:
     def __init__(
         self, own_libraries: Callable[[str], Path | None], elsewhere: Callable[[], Iterable[Path]]
     ) -> None:
-        from opforge.diagnose.abi.loader import this_process
+        from opforge.binaries.loader import this_process
 
         self._own_libraries, self._elsewhere = own_libraries, elsewhere
         self.process = this_process()
@@ -103,8 +103,8 @@ class _Plan:
 
     def _route(self, name: str, needer: "Library") -> Path | None:
         """The path to ask for, if asking for the name would give the wrong library."""
-        from opforge.diagnose.abi.elf import Elf
-        from opforge.diagnose.abi.loader import Library
+        from opforge.binaries.elf import Elf
+        from opforge.binaries.loader import Library
 
         own, found = self._own_libraries(name), self.process.search(name, needer)
         wanted = own or found

@@ -11,10 +11,10 @@ import os
 import re
 from pathlib import Path
 
-from opforge.build.project import OperatorFolder
 from opforge.errors import BuildError, Error
 from opforge.folders import cache_root
 from opforge.platforms import Platform
+from opforge.project.model import OperatorFolder
 from opforge.runtime import growth, libraries
 
 _WANTS_MORE = re.compile(r"\bArgs\b|structured binding")

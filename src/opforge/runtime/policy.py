@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-from opforge.build.project import OperatorFolder
+from opforge.project.model import OperatorFolder
 from opforge.runtime.implementations import Implementation
 
 KINDS = ("vendor", "portable", "reference")

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from opforge import platforms
-from opforge.build.project import OperatorFolder, Project, open_library
 from opforge.contract import Contract
 from opforge.errors import Error, suggestion
+from opforge.project.model import OperatorFolder, Project, open_library
 from opforge.runtime import _caller
 from opforge.runtime.implementations import (
     REFERENCE,

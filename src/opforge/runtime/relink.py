@@ -10,7 +10,7 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from opforge.diagnose.abi.elf import Elf, Tag
+from opforge.binaries.elf import Elf, Tag
 
 _SEGMENT = struct.Struct("=IIQQQQQQ")
 """Elf64_Phdr: type, flags, offset, address, physical address, two sizes, alignment."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion
 
 from opforge import platforms
-from opforge.build import inputs
+from opforge.binaries.elf import Elf
 from opforge.build.builder import Outcome, Status
 from opforge.build.cache import Shelf, Slot, Variant, key_of
 from opforge.build.compile import explained
@@ -22,12 +22,12 @@ from opforge.build.plugins.installation import Installation, find_installation
 from opforge.build.plugins.settings import Plugin, read_plugins
 from opforge.build.plugins.sources import build_sources
 from opforge.build.plugins.workshop import Workshop
-from opforge.build.project import Project
 from opforge.build.recipe import Compiler, compiler_variables
 from opforge.build.scratch import StepFailed
-from opforge.diagnose.abi.elf import Elf
+from opforge.digests import file_digest
 from opforge.errors import BuildError, Error, Unavailable
 from opforge.platforms import process
+from opforge.project.model import Project
 
 PLATFORM = "mindspore"
 """What a plugin has in place of a platform, among a build's targets."""
@@ -125,7 +125,7 @@ def _shelf(plugin: Plugin, home: Path, installation: Installation) -> Shelf:
         sources = plugin.source_files(home)
     else:
         sources = [plugin.cmake, *cmake.project_files(plugin, home)]
-    own_code = map(inputs.digest, sorted(Path(__file__).parent.glob("*.py")))  # It holds the flags.
+    own_code = map(file_digest, sorted(Path(__file__).parent.glob("*.py")))  # It holds the flags.
     settings = (home, sources, plugin.flags, plugin.include, installation.root, installation.abi)
     return Shelf(plugin.name, PLATFORM, key_of(*own_code, *settings))
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from opforge.binaries.elf import Elf
 from opforge.build.plugins.settings import Plugin
 from opforge.build.plugins.workshop import LINK_FLAGS, MINDSPORE, OPTIMISATION, PROJECT, Workshop
 from opforge.build.scratch import StepFailed
-from opforge.diagnose.abi.elf import Elf
 from opforge.errors import Error
 
 _API = ".cmake/api/v1"

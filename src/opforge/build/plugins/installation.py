@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from opforge.diagnose.abi.elf import Elf
+from opforge.binaries.elf import Elf
 from opforge.errors import Error, Unavailable
 
 _INCLUDE = (

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from opforge.build import inputs
-from opforge.build.manifest import FOLDER
 from opforge.build.plugins.builder import build_plugins
 from opforge.build.plugins.installation import Abi, Installation, find_installation
 from opforge.build.plugins.settings import Plugin, read_plugins
-from opforge.build.project import Project
+from opforge.digests import file_digest
 from opforge.errors import BuildError, Error
 from opforge.folders import cache_root
+from opforge.project.manifest import FOLDER
+from opforge.project.model import Project
 
 _FOLDER = f"{FOLDER}/plugins"
 _ABI_KEYS = ("version", "commit", "processor", "cxx11_strings", "string_sets")
@@ -50,7 +50,7 @@ def packed_library(project: Project, plugin: Plugin, installation: Installation)
     try:
         record = json.loads(record_path.read_bytes())
         built_for = Abi(*(record["mindspore"][key] for key in _ABI_KEYS))
-        whole = inputs.digest(library) == record["sha256"]
+        whole = file_digest(library) == record["sha256"]
     except (OSError, ValueError, LookupError, TypeError):
         whole = False
     if not whole:
@@ -66,7 +66,7 @@ def packed_library(project: Project, plugin: Plugin, installation: Installation)
 
 
 def _record(library: Path, abi: Abi) -> Path:
-    digest = inputs.digest(library)
+    digest = file_digest(library)
     path = cache_root() / "plugins" / f"{digest[:20]}-{abi.version}-{abi.commit}.json"
     built_for = dict(zip(_ABI_KEYS, abi, strict=True))
     text = json.dumps({"sha256": digest, "mindspore": built_for}, indent=2) + "\n"

@@ -9,9 +9,9 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from opforge.build.project import Project
-from opforge.build.settings import check_keys, strings
 from opforge.errors import Error, suggestion
+from opforge.project.model import Project
+from opforge.project.settings import check_keys, strings
 
 PASS_KINDS = ("pattern", "full-graph")
 _KEYS = ("sources", "cmake", "passes", "mindspore", "optional", "flags", "include")

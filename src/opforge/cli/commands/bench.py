@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opforge.build.project import open_project
 from opforge.cli.options import Device, Json, Operators, ProjectPath, require_torch
 from opforge.cli.output import print_json, print_table, say
 from opforge.contract.dtypes import BY_NAME
 from opforge.errors import Error, suggestion
+from opforge.project.model import open_project
 
 if TYPE_CHECKING:
     from opforge.quality.bench import Row

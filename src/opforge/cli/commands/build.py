@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import typer
 
 from opforge.build.builder import Builder, Outcome
-from opforge.build.project import Project, open_project
 from opforge.cli.options import Json, Operators, ProjectPath
 from opforge.cli.output import print_error, print_json, say
 from opforge.errors import Error
+from opforge.project.model import Project, open_project
 
 _PLUGINS = "mindspore"
 """Selects a project's plugins, as a platform's name selects its kernels."""

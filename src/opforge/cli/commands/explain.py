@@ -12,8 +12,8 @@ def command(
     json: Json = False,
 ) -> None:
     """Say what caused a failed build or import, and what to try."""
-    from opforge.diagnose.explain import explain
-    from opforge.diagnose.explain.render import as_json, as_lines
+    from opforge.explain import explain
+    from opforge.explain.render import as_json, as_lines
 
     try:
         with open(0 if log == "-" else log, "rb", closefd=log != "-") as stream:

@@ -1,9 +1,9 @@
 from typing import Any
 
-from opforge.build.project import open_project
 from opforge.cli.options import Json, ProjectPath
 from opforge.cli.output import print_json, print_table, say
 from opforge.errors import Error
+from opforge.project.model import open_project
 from opforge.runtime import registry
 from opforge.runtime.implementations import Implementation
 from opforge.runtime.plugins import load_plugins

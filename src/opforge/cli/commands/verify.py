@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from opforge.build.project import open_project
 from opforge.cli.options import Device, Json, Operators, ProjectPath, require_torch
 from opforge.cli.output import print_json, say
+from opforge.project.model import open_project
 from opforge.quality.results import Request, Result
 
 

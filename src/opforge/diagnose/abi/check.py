@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opforge import platforms
-from opforge.diagnose.abi.elf import Elf, Symbol
-from opforge.diagnose.abi.gpu_code import gpu_architectures, serves
-from opforge.diagnose.abi.loader import (
+from opforge.binaries.demangle import demangle
+from opforge.binaries.elf import Elf, Symbol
+from opforge.binaries.loader import (
     Host,
     Library,
     Process,
@@ -18,8 +18,8 @@ from opforge.diagnose.abi.loader import (
     is_system_library,
     python_program,
 )
+from opforge.diagnose.abi.gpu_code import gpu_architectures, serves
 from opforge.diagnose.abi.symbols import Neighbours, string_abi, without_string_abi
-from opforge.diagnose.demangle import demangle
 from opforge.errors import Error, Unavailable
 
 MAX_EXPLAINED = 200

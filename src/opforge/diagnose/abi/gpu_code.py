@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from opforge.diagnose.abi.elf import Elf
+from opforge.binaries.elf import Elf
 from opforge.errors import Unavailable
 from opforge.platforms import Platform
 

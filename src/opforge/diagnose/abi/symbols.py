@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opforge.binaries.demangle import demangle
+from opforge.binaries.elf import Elf, Symbol
+from opforge.binaries.loader import Host
 from opforge.diagnose.abi.compare import overlap
-from opforge.diagnose.abi.elf import Elf, Symbol
-from opforge.diagnose.abi.loader import Host
-from opforge.diagnose.demangle import demangle
 from opforge.errors import Error
 
 MAX_CANDIDATES = 2000

@@ -13,7 +13,6 @@ from typing import Any
 from mindspore.graph.jit_context import jit_context
 from mindspore.ops import PrimitiveWithInfer, assign
 
-from opforge.build.project import Project
 from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
 from opforge.errors import Error, suggestion
@@ -21,6 +20,7 @@ from opforge.frameworks.mindspore.calls import eager_values, graph_values, make_
 from opforge.frameworks.mindspore.eager import Eager
 from opforge.frameworks.mindspore.graph import Node
 from opforge.frameworks.mindspore.source import make_function
+from opforge.project.model import Project
 from opforge.runtime import scope, selection
 from opforge.runtime.registry import Operator
 

@@ -14,15 +14,15 @@ from pathlib import Path
 
 import mindspore as ms
 
-from opforge.build import inputs
 from opforge.build.plugins.builder import build_plugin, check_version
 from opforge.build.plugins.installation import Installation
 from opforge.build.plugins.packed import packed_library
 from opforge.build.plugins.settings import Plugin, read_plugins
-from opforge.build.project import Project
+from opforge.digests import file_digest
 from opforge.errors import Error, suggestion
 from opforge.folders import cache_root
 from opforge.frameworks.mindspore import trial
+from opforge.project.model import Project
 
 DEVICES = ("all", "cpu", "gpu", "ascend")
 TRIAL_TIMEOUT_S = 300
@@ -50,7 +50,7 @@ def register(project: Project, name: str, device: str) -> Path:
         assert built is not None
         library = built
 
-    described = [inputs.digest(library), plugin.passes, installation.root, installation.abi]
+    described = [file_digest(library), plugin.passes, installation.root, installation.abi]
     identity = hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:32]
     with _lock:
         if (earlier := _registered.get((project.package, name))) is None:

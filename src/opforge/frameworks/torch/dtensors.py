@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from opforge.build.project import OperatorFolder
 from opforge.contract import Tensor
 from opforge.errors import ArgumentError, Error, suggestion
 from opforge.frameworks.torch import transforms
 from opforge.frameworks.torch.devices import own_dtype, own_value
 from opforge.frameworks.torch.runners import as_result, as_tuple
+from opforge.project.model import OperatorFolder
 from opforge.runtime.adapter import dense_strides
 
 Split = Mapping[str, int]

@@ -4,11 +4,11 @@ import posixpath
 import re
 from collections.abc import Callable, Mapping
 
-from opforge.diagnose.demangle import demangle
-from opforge.diagnose.explain.diagnostic import MAX_MESSAGE, Diagnostic, Severity
-from opforge.diagnose.explain.rules import tables
-from opforge.diagnose.explain.rules.claims import claims
-from opforge.diagnose.explain.rules.owners import owner
+from opforge.binaries.demangle import demangle
+from opforge.explain.diagnostic import MAX_MESSAGE, Diagnostic, Severity
+from opforge.explain.rules import tables
+from opforge.explain.rules.claims import claims
+from opforge.explain.rules.owners import owner
 
 
 class Facts:

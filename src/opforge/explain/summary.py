@@ -3,12 +3,12 @@
 import io
 import os
 
+from opforge.explain import explain
+from opforge.explain.lines import read_line
+
 
 def summarize_failure(log: str) -> str:
     """The first error with the source that it quotes, then its cause and fix if a rule knows it."""
-    from opforge.diagnose.explain import explain
-    from opforge.diagnose.explain.lines import read_line
-
     data = os.fsencode(log)
     causes = explain(io.BytesIO(data)).causes
     if not causes:

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from opforge.diagnose.explain.diagnostic import Diagnostic, Place
+from opforge.explain.diagnostic import Diagnostic, Place
 
 _OWNERS = {
     "torch_npu": r"/torch_npu/include/",

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from opforge.diagnose.explain.diagnostic import Diagnostic, Place, Severity
-from opforge.diagnose.explain.rules import Match
-from opforge.diagnose.explain.rules.owners import entry, own_place, owner
+from opforge.explain.diagnostic import Diagnostic, Place, Severity
+from opforge.explain.rules import Match
+from opforge.explain.rules.owners import entry, own_place, owner
 
 MAX_CAUSES = 20
 """Past this many, the errors of one kind, or those that no rule knows, are one cause."""

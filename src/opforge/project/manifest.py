@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from opforge.build import inputs
-
 FORMAT = 1
 """Goes up only when an older reader would go wrong. Readers pass over keys that are new to them."""
+from opforge.digests import file_digest
+
 FOLDER = "_opforge"
 """Inside the package. Everything in it is made by the build."""
 MANIFEST = f"{FOLDER}/manifest.json"
@@ -94,7 +94,7 @@ class Unreadable:
 
 
 def digest(path: Path) -> str:
-    return f"sha256:{inputs.digest(path)}"
+    return f"sha256:{file_digest(path)}"
 
 
 def read_manifest(root: Path) -> Manifest | Unreadable | None:

@@ -6,8 +6,8 @@ import re
 from functools import cached_property
 from typing import NamedTuple
 
-from opforge.diagnose.explain.lines import read_line
-from opforge.diagnose.explain.scan import Window, of_job
+from opforge.explain.lines import read_line
+from opforge.explain.scan import Window, of_job
 
 MAX_MESSAGE = 1500
 """Patterns see this many characters of a message."""

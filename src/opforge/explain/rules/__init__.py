@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opforge.diagnose.explain.diagnostic import Severity
-from opforge.diagnose.explain.rules.facts import Facts
+from opforge.explain.diagnostic import Severity
+from opforge.explain.rules.facts import Facts
 
 _FILES = (
     "machine",

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from opforge.diagnose.explain import Explanation
-from opforge.diagnose.explain.causes import Cause
+from opforge.explain import Explanation
+from opforge.explain.causes import Cause
 
 _SHOWN_CAUSES = 5
 _SHOWN_CHARACTERS = 500

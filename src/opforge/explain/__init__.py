@@ -8,13 +8,13 @@ import re
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from opforge.diagnose.explain.budget import Budget
-from opforge.diagnose.explain.causes import Cause, Causes, Group
-from opforge.diagnose.explain.diagnostic import Diagnostic, Severity
-from opforge.diagnose.explain.rules import first_match
-from opforge.diagnose.explain.rules.facts import Facts
-from opforge.diagnose.explain.scan import Window, windows
-from opforge.diagnose.explain.source import Source
+from opforge.explain.budget import Budget
+from opforge.explain.causes import Cause, Causes, Group
+from opforge.explain.diagnostic import Diagnostic, Severity
+from opforge.explain.rules import first_match
+from opforge.explain.rules.facts import Facts
+from opforge.explain.scan import Window, windows
+from opforge.explain.source import Source
 
 _START_BYTES = 64000
 """Versions and settings are looked for this far into the log, and beside each error."""

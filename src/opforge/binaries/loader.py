@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opforge.diagnose.abi.elf import Elf
+from opforge.binaries.elf import Elf
 from opforge.errors import Error
 
 FRAMEWORKS = ("torch", "torch_npu", "mindspore")

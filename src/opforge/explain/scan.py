@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from opforge.diagnose.explain.lines import read_line
+from opforge.explain.lines import read_line
 
 MAX_LINE_BYTES = 8000
 """Of a longer line, only this much around the alarming word is read."""

@@ -10,9 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
-from opforge.build.manifest import FOLDER, Manifest, Unreadable, read_manifest
-from opforge.build.modules import Modules
-from opforge.build.settings import (
+from opforge.contract import Contract
+from opforge.errors import Error, suggestion
+from opforge.platforms import Platform
+from opforge.project.manifest import FOLDER, Manifest, Unreadable, read_manifest
+from opforge.project.modules import Modules
+from opforge.project.settings import (
     SECTIONS,
     BuildOptions,
     Settings,
@@ -21,9 +24,6 @@ from opforge.build.settings import (
     parse_settings,
     read_toml,
 )
-from opforge.contract import Contract
-from opforge.errors import Error, suggestion
-from opforge.platforms import Platform
 
 LIBRARY_ROOT = Path(__file__).resolve().parents[1] / "ops"
 
