@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+from opforge.digests import file_digest
+
 FORMAT = 1
 """Goes up only when an older reader would go wrong. Readers pass over keys that are new to them."""
-from opforge.digests import file_digest
 
 FOLDER = "_opforge"
 """Inside the package. Everything in it is made by the build."""
