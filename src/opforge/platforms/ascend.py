@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.platforms import system
 from opforge.platforms.base import (
@@ -16,9 +15,8 @@ from opforge.platforms.base import (
     Finding,
     Survey,
     Toolchain,
-    TorchDevice,
 )
-from opforge.platforms.sdk import SdkPlatform, open_extension
+from opforge.platforms.sdk import SdkPlatform
 
 _CHIPS = {
     r"910b\d.*|910_93\d*|910c": "dav-2201",
@@ -110,11 +108,6 @@ class Ascend(SdkPlatform):
             Device(f"Ascend{chip.removeprefix('Ascend')}", _arch_of(chip), driver)
             for chip in re.findall(row, report, re.MULTILINE)
         ]
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        # torch_npu queues launches on the host. Reading npu_stream empties that queue, and so keeps
-        # ours in order; its quicker _npu_getCurrentRawStreamNoWait does not.
-        return open_extension(torch.npu, _arch_of(torch.npu.get_device_name(index)), "npu_stream")
 
     def environment(self, environ: Mapping[str, str]) -> Environment:
         variables, paths = super().environment(environ)

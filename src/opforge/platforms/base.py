@@ -1,5 +1,6 @@
 """What the builder, the runtime and the commands need to know about an accelerator."""
 
+import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,6 +37,14 @@ class TorchDevice:
     """The index of the current device. None where there is only one."""
     empty_strided: Callable[..., Any] | None = None
     """A quicker torch.empty_strided(shape, strides, dtype) for the current device."""
+    private_format: Callable[[Any], str | None] | None = None
+    """Names a tensor's layout if its strides do not describe it. Kernels decline such a tensor."""
+
+
+@functools.singledispatch
+def open_built_in(platform: "Platform", framework: Any, index: int) -> TorchDevice:
+    """`frameworks/torch/access.py` registers each built-in platform here."""
+    return TorchDevice()
 
 
 class Device(NamedTuple):
@@ -136,8 +145,9 @@ class Platform(ABC):
         later = rivals[rivals.index(self) + 1 :] if self in rivals else []
         return self.recognises(torch) and not any(each.recognises(torch) for each in later)
 
-    @abstractmethod
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice: ...
+    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
+        """A platform from another package overrides this to give its streams."""
+        return open_built_in(self, torch, index)
 
     def home(self, environ: Mapping[str, str] = os.environ) -> Path | None:
         """The SDK's folder, which may hold no compiler. Raises Unavailable for a wrong setting."""

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.errors import Unavailable
 from opforge.platforms import system
@@ -15,7 +14,6 @@ from opforge.platforms.base import (
     Platform,
     Survey,
     Toolchain,
-    TorchDevice,
 )
 from opforge.platforms.tools import QUICK_S, host_compiler, host_release, release
 
@@ -36,11 +34,6 @@ class Cpu(Platform):
 
     def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
         return [*toolchain.compiler, *COMPILE_FLAGS, "-fno-math-errno", "-Wno-psabi"]
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        return TorchDevice(
-            empty_strided=getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
-        )
 
     def version(self, home: Path | None) -> str | None:
         try:

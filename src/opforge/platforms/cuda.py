@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from opforge.platforms import imitators, system
-from opforge.platforms.base import Device, Finding, Survey, Toolchain, TorchDevice
-from opforge.platforms.sdk import SdkPlatform, open_cuda_like
+from opforge.platforms.base import Device, Finding, Survey, Toolchain
+from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, ToolFailure, banner, host_release, release
 
 _ARCH = r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)"
@@ -131,10 +131,6 @@ class Cuda(SdkPlatform):
 
     def recognises(self, torch: Any) -> bool:
         return torch.version.cuda is not None and not imitators.behind(torch, "nvidiactl")
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        major, minor = torch.cuda.get_device_capability(index)
-        return open_cuda_like(torch, f"sm_{major}{minor}")
 
     def why_driver_refuses(self, toolkit: str) -> str | None:
         import ctypes

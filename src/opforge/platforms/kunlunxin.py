@@ -10,8 +10,8 @@ from typing import Any
 
 from opforge.errors import Unavailable
 from opforge.platforms import system
-from opforge.platforms.base import COMPILE_FLAGS, Device, Environment, Toolchain, TorchDevice
-from opforge.platforms.sdk import SdkPlatform, open_cuda_like
+from opforge.platforms.base import COMPILE_FLAGS, Device, Environment, Toolchain
+from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, host_compiler
 
 _CHIPS = {"P800": "xpu3", "R200": "xpu2", "R300": "xpu2", "K200": "xpu1"}
@@ -102,11 +102,6 @@ class Kunlunxin(SdkPlatform):
     def recognises(self, torch: Any) -> bool:
         """Its PyTorch is NVIDIA's build, with a package that takes over torch.cuda."""
         return _TORCH_PORT in sys.modules or importlib.util.find_spec(_TORCH_PORT) is not None
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        # The device's name and capability, as torch.cuda gives them, are made up.
-        access = open_cuda_like(torch, next(iter(self.device_archs()), None))
-        return TorchDevice(access.arch, access.stream, access.capturing, access.current_index)
 
     def environment(self, environ: Mapping[str, str]) -> Environment:
         parts = self._parts(environ)

@@ -6,17 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from opforge.platforms import system
-from opforge.platforms.base import COMPILE_FLAGS, Device, Toolchain, TorchDevice
-from opforge.platforms.sdk import SdkPlatform, open_cuda_like
-
-_CAPABILITIES = {
-    80: "xcore1000",
-    86: "xcore1500",
-    87: "xcore1600",
-    88: "xcore1600",
-    89: "xcore1600",
-}
-"""What torch.cuda reports for each family, in NVIDIA's terms."""
+from opforge.platforms.base import COMPILE_FLAGS, Device, Toolchain
+from opforge.platforms.sdk import SdkPlatform
 
 
 class Metax(SdkPlatform):
@@ -62,7 +53,3 @@ class Metax(SdkPlatform):
     def recognises(self, torch: Any) -> bool:
         marked = getattr(torch.version, "maca", None) is not None
         return marked or "+metax" in str(torch.__version__)
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        major, minor = torch.cuda.get_device_capability(index)
-        return open_cuda_like(torch, _CAPABILITIES.get(10 * major + minor))

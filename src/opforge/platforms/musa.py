@@ -3,11 +3,10 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.platforms import system
-from opforge.platforms.base import COMPILE_FLAGS, Device, Toolchain, TorchDevice
-from opforge.platforms.sdk import SdkPlatform, open_extension
+from opforge.platforms.base import COMPILE_FLAGS, Device, Toolchain
+from opforge.platforms.sdk import SdkPlatform
 
 _MODELS = {"MTT S80": "mp_21", "MTT S3000": "mp_21", "MTT S4000": "mp_22", "MTT S5000": "mp_31"}
 
@@ -51,7 +50,3 @@ class Musa(SdkPlatform):
     def read_devices(self, report: str) -> list[Device]:
         models = re.findall(r"^GPU \d+ *: *(.+?) *(?:\(|UUID|$)", report, re.MULTILINE)
         return [Device(model, _MODELS.get(model)) for model in models]
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        major, minor = torch.musa.get_device_capability(index)
-        return open_extension(torch.musa, f"mp_{major}{minor}", "musa_stream")

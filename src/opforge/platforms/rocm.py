@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from opforge.platforms import imitators, system
-from opforge.platforms.base import COMPILE_FLAGS, Device, Finding, Survey, Toolchain, TorchDevice
-from opforge.platforms.sdk import SdkPlatform, open_cuda_like
+from opforge.platforms.base import COMPILE_FLAGS, Device, Finding, Survey, Toolchain
+from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, release
 
 _PCI_VENDOR = 0x1002
@@ -73,10 +73,6 @@ class Rocm(SdkPlatform):
 
     def recognises(self, torch: Any) -> bool:
         return getattr(torch.version, "hip", None) is not None and not imitators.behind(torch)
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        properties = torch.cuda.get_device_properties(index)
-        return open_cuda_like(torch, _processor(properties.gcnArchName))
 
     def findings(self, survey: Survey) -> Iterator[Finding]:
         yield from super().findings(survey)

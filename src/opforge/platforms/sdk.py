@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.errors import Error, Unavailable
 from opforge.platforms import system
@@ -15,7 +14,6 @@ from opforge.platforms.base import (
     Platform,
     Survey,
     Toolchain,
-    TorchDevice,
 )
 from opforge.platforms.tools import QUICK_S, host_compiler, run
 
@@ -147,30 +145,3 @@ class SdkPlatform(Platform):
                 fix="build once for each, with --arch",
             )
         return archs[0]
-
-
-def open_cuda_like(torch: Any, arch: str | None) -> TorchDevice:
-    """A device of any stack that PyTorch calls cuda. Ports may lack the quick private functions."""
-    cuda, private = torch.cuda, torch._C
-
-    def public_stream(index: int) -> int:
-        return int(cuda.current_stream(index).cuda_stream)
-
-    current_index = getattr(private, "_cuda_getDevice", cuda.current_device)
-    return TorchDevice(
-        arch=arch,
-        stream=getattr(private, "_cuda_getCurrentRawStream", public_stream),
-        capturing=getattr(private, "_cuda_isCurrentStreamCapturing", None),
-        current_index=current_index if cuda.device_count() > 1 else None,
-        empty_strided=getattr(private._dynamo.guards, "_empty_strided_cuda", None),
-    )
-
-
-def open_extension(module: Any, arch: str | None, stream_attribute: str) -> TorchDevice:
-    """A device that a vendor's package adds to PyTorch, such as torch.npu."""
-    return TorchDevice(
-        arch=arch,
-        stream=lambda index: int(getattr(module.current_stream(index), stream_attribute)),
-        capturing=getattr(module, "is_current_stream_capturing", None),
-        current_index=module.current_device if module.device_count() > 1 else None,
-    )
