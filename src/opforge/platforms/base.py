@@ -1,6 +1,5 @@
 """What the builder, the runtime and the commands need to know about an accelerator."""
 
-import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,12 +38,6 @@ class TorchDevice:
     """A quicker torch.empty_strided(shape, strides, dtype) for the current device."""
     private_format: Callable[[Any], str | None] | None = None
     """Names a tensor's layout if its strides do not describe it. Kernels decline such a tensor."""
-
-
-@functools.singledispatch
-def open_built_in(platform: "Platform", framework: Any, index: int) -> TorchDevice:
-    """`frameworks/torch/access.py` registers each built-in platform here."""
-    return TorchDevice()
 
 
 class Device(NamedTuple):
@@ -147,6 +140,8 @@ class Platform(ABC):
 
     def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
         """A platform from another package overrides this to give its streams."""
+        from opforge.frameworks.torch.access import open_built_in
+
         return open_built_in(self, torch, index)
 
     def home(self, environ: Mapping[str, str] = os.environ) -> Path | None:

@@ -1,10 +1,11 @@
 """How PyTorch reaches the devices of each built-in platform: architecture, stream and capture."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from opforge.platforms.ascend import Ascend
-from opforge.platforms.base import TorchDevice, open_built_in
+from opforge.platforms.base import Platform, TorchDevice
 from opforge.platforms.cpu import Cpu
 from opforge.platforms.cuda import Cuda
 from opforge.platforms.kunlunxin import Kunlunxin
@@ -20,6 +21,11 @@ _METAX_FAMILIES = {
     89: "xcore1600",
 }
 """What torch.cuda reports for each family, in NVIDIA's terms."""
+
+
+@functools.singledispatch
+def open_built_in(platform: Platform, torch: Any, index: int) -> TorchDevice:
+    return TorchDevice()
 
 
 @open_built_in.register
