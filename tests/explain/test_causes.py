@@ -179,7 +179,7 @@ def test_a_build_failure_keeps_the_first_error_whole_and_stays_short():
     summary = summarize_failure(f"{first}\n{quote}\n" + "b.cc:1:1: error: more\n" * 500)
     assert summary.startswith(f"{first}\n{quote}\n")
     assert "libopenmpi-dev" in summary
-    assert len(summary.splitlines()) <= 6
+    assert len(summary.splitlines()) <= 20
 
 
 def test_a_build_failure_without_an_error_line_shows_what_there_is():

@@ -1,9 +1,11 @@
 """Real tools are made to fail, and what they print is explained."""
 
+import re
 import sys
 
 import pytest
 
+from opforge.explain.summary import summarize_failure
 from support import TOOLS, cli, run, write
 from support.explain import explained
 
@@ -163,3 +165,35 @@ def test_opforges_own_builds_are_explained(scaffold):
     error = cli("build", scaffold, "--platform", "cpu", check=False).stderr
     assert "cpu.cc:1:10: fatal error: cudnn_absent.h: No such file or directory" in error
     assert "cuDNN's development files" in error
+
+
+def test_a_build_shows_each_of_the_users_errors_up_to_a_limit(tmp_path):
+    (tmp_path / "many.cc").write_text("".join(f"int a{n} = absent{n};\n" for n in range(11)))
+    summary = summarize_failure(provoke(tmp_path, "g++ -c many.cc"))
+    assert re.findall(r"many.cc:(\d+):\d+: error", summary) == list("12345678")
+    assert summary.endswith("... and 3 more errors")
+
+
+@pytest.mark.parametrize("compiler", ["g++", "nvcc -x cu"])
+def test_an_error_deep_in_templates_shows_the_users_line(tmp_path, compiler):
+    header = """
+        template <class T> struct Inner { static_assert(sizeof(T) == 0, "no such type"); };
+        template <class T> void outer() { Inner<T> inner; }
+    """
+    write(tmp_path, {"third_party/a.h": header})
+    (tmp_path / "k.cc").write_text('#include "third_party/a.h"\nvoid f() { outer<int>(); }\n')
+    summary = summarize_failure(provoke(tmp_path, f"{compiler} -c k.cc"))
+    assert re.search(r"k.cc:2:|at line 2 of k.cc", summary.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("g++ -fsanitize=address -c own.cc; g++ own.o", "-fsanitize=address to `link-flags`"),
+        ("g++ own.cc", "to `sources`"),
+        ("g++ empty.cc -labsent", "`library-dirs`"),
+        ("g++ -c header.cc", "`include`"),
+    ],
+)
+def test_a_kernels_fix_names_the_key_of_build_toml(tmp_path, command, words):
+    assert words in summarize_failure(provoke(tmp_path, command), kernel=True)

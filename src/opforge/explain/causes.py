@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from opforge.explain.diagnostic import Diagnostic, Place, Severity
 from opforge.explain.rules import Match
+from opforge.explain.rules.kernel_fixes import KERNEL_FIXES
 from opforge.explain.rules.owners import entry, own_place, owner
 
 MAX_CAUSES = 20
@@ -22,10 +23,12 @@ class Cause:
     """Whole lines of the log. The first is the first error."""
     own_code: bool | None
     """Whether any of its errors is in the user's code; None if they have no place in a source."""
-    excerpt: list[str]
-    """The first error, with the rest of its message or the source that it quotes."""
+    excerpts: list[list[str]]
+    """The first error, then those that need a correction of their own, each with its source."""
     where: str
     """Whose headers the errors are in, and the user's line that leads there."""
+    kernel_fix: str
+    """The fix in terms of build.toml, if there is one."""
 
 
 @dataclass(eq=False)
@@ -33,27 +36,31 @@ class Group:
     """A cause, while its errors are still being collected."""
 
     match: Match | None
-    excerpt: list[str]
+    excerpts: list[list[str]]
     where: str
     compiled: bool
     """Its first error has a place in a source file."""
     count: int = 0
-    own_code: bool = False
     evidence: list[str] = field(default_factory=list)
     units: set[str] = field(default_factory=set)
     places: set[Place] = field(default_factory=set)
+    own_places: set[Place] = field(default_factory=set)
     library_files: set[str] = field(default_factory=set)
 
     @classmethod
     def starting_with(cls, diagnostic: Diagnostic, match: Match | None) -> "Group":
-        excerpt = [diagnostic.line, *diagnostic.body[:3], *diagnostic.quote]
-        return cls(match, excerpt, _where(diagnostic), compiled=diagnostic.place is not None)
+        compiled = diagnostic.place is not None
+        return cls(match, [_excerpt(diagnostic)], _where(diagnostic), compiled)
 
     def add(self, diagnostic: Diagnostic, unit: str = "") -> "Group":
         self.count += 1
         self._cite(diagnostic, limit=_MAX_EVIDENCE)
         if place := diagnostic.place:
-            self.own_code |= own_place(diagnostic) is not None
+            if own := own_place(diagnostic):
+                distinct = self.count > 1 and self.vague and own not in self.own_places
+                if distinct and len(self.excerpts) < _MAX_EVIDENCE:
+                    self.excerpts.append(_excerpt(diagnostic))
+                self.own_places.add(own)
             self.units.add(unit)
             self.places.add(place)
             if owner(place.file):
@@ -79,8 +86,11 @@ class Group:
             advice = match.rule.kind, match.fill(match.rule.summary), match.fill(match.rule.fix)
         else:
             advice = "unknown", *_no_advice(self)
-        own_code = self.own_code if self.compiled else None
-        return Cause(*advice, self.count, self.evidence, own_code, self.excerpt, self.where)
+        own_code = bool(self.own_places) if self.compiled else None
+        kernel_fix = match.fill(KERNEL_FIXES.get(match.rule.kind, "")) if match else ""
+        return Cause(
+            *advice, self.count, self.evidence, own_code, self.excerpts, self.where, kernel_fix
+        )
 
 
 class Causes:
@@ -156,7 +166,7 @@ class Causes:
         if not (match.rule.spreads and diagnostic.place) or match.facts["header"]:
             return None
         for group in self._groups:
-            if group.vague and unit in group.units and not group.own_code:
+            if group.vague and unit in group.units and not group.own_places:
                 if group.match is None or not match.rule.symptom:
                     group.explain(diagnostic, match)
                 return group
@@ -195,6 +205,12 @@ class Causes:
         return self._groups[-1]
 
 
+def _excerpt(diagnostic: Diagnostic) -> list[str]:
+    """The message, the source that it quotes, and the user's line that asked for the template."""
+    asked = [line for place, line in diagnostic.instantiations.items() if not owner(place.file)]
+    return [diagnostic.line, *diagnostic.body[:3], *diagnostic.quote, *asked[:1]]
+
+
 def _where(diagnostic: Diagnostic) -> str:
     if not diagnostic.place or not (library := owner(diagnostic.place.file)):
         return ""
@@ -205,6 +221,6 @@ def _where(diagnostic: Diagnostic) -> str:
 
 
 def _no_advice(group: Group) -> tuple[str, str]:
-    first = " ".join(group.excerpt[: 1 if group.compiled else 3])
+    first = " ".join(group.excerpts[0][: 1 if group.compiled else 3])
     summary = f"No rule knows this error: {first if len(first) <= 300 else first[:297] + '...'}"
     return summary, "Start with this error; later ones often follow from it."

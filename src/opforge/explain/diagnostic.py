@@ -45,6 +45,7 @@ _LOCATED = re.compile(
     r"(?P<level>[Ee]rror|warning|note|remark|错误|警告|附注)"
     r"(?: #?[A-Z]{0,4}\d+(?:-D)?)? ?[:\uff1a]"
 )
+_AFTER_QUOTE = re.compile(rf"detected during|{_LOCATED.pattern}")
 _INCLUDED = re.compile(rf"(?:In file included )?from {_PLACE}[:,]$")
 _REQUIRED = re.compile(rf"{_PLACE}: +(?:recursively )?required (?:from|by)")
 _INSTANTIATED = _any(
@@ -211,7 +212,7 @@ class Diagnostic:
     @property
     def quote(self) -> list[str]:
         """The source line that the compiler shows, and the marks under it."""
-        lines = itertools.takewhile(lambda line: not _LOCATED.match(line.strip()), self.details)
+        lines = itertools.takewhile(lambda line: not _AFTER_QUOTE.match(line.strip()), self.details)
         return [line for line in lines if line.strip()][:3]
 
     @cached_property
@@ -233,14 +234,14 @@ class Diagnostic:
         return chain if inside_out else chain[::-1]
 
     @cached_property
-    def instantiations(self) -> list[Place]:
-        """The places that asked for the template in which the error is."""
+    def instantiations(self) -> dict[Place, str]:
+        """The places that asked for the error's template, innermost first, each with its line."""
         matches = [
-            *(_REQUIRED.match(line) for line in self._preamble),
-            *(_AT_LINE.search(line) for line in self.details),
+            *(_REQUIRED.match(line) for line in reversed(self._preamble)),
+            *(_AT_LINE.search(line.strip()) for line in self.details),
         ]
-        noted = [place for place, text, _ in self.notes if _INSTANTIATED.match(text)]
-        return noted + [_place(match) for match in matches if match]
+        noted = {at: f"{at}: {text}" for at, text, _ in self.notes if _INSTANTIATED.match(text)}
+        return noted | {_place(match): match.string for match in matches if match}
 
     @property
     def unit(self) -> str:

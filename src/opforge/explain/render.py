@@ -39,7 +39,7 @@ def _describe(cause: Cause) -> Iterator[str]:
     yield from _wrapped(
         "", "No rule knows this error." if cause.kind == "unknown" else cause.summary
     )
-    for index, line in enumerate(cause.excerpt):
+    for index, line in enumerate(cause.excerpts[0]):
         yield f"   {'' if index else 'log:':7}{_cut(line)}"
     if cause.where:
         yield f"   where: {cause.where}"
