@@ -22,7 +22,7 @@ from opforge.contract.dtypes import (
 )
 from opforge.contract.operator import Contract, operator
 from opforge.contract.samples import constant, derived, integers, normal, uniform
-from opforge.contract.signature import LaunchOnly, Overwritten
+from opforge.contract.signature import LaunchOnly, Overwritten, Seed
 from opforge.contract.tensor import Tensor, at_most
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "DType",
     "LaunchOnly",
     "Overwritten",
+    "Seed",
     "Tensor",
     "at_most",
     "bfloat16",

@@ -1,14 +1,15 @@
 """The @operator decorator and the contract that it makes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args
 
 from opforge.contract.accuracy import Check, Tolerance, gradient_of, read_check
 from opforge.contract.backward import Rule, gradient_names, read_rule
-from opforge.contract.checks import Unmet
+from opforge.contract.checks import Unmet, require
 from opforge.contract.dtypes import DType
 from opforge.contract.samples import VARIANTS
-from opforge.contract.signature import Kind, read_signature
+from opforge.contract.signature import SEED_SHAPE, Kind, read_signature
 from opforge.contract.tensor import Tensor
 from opforge.errors import ArgumentError, Error, suggestion
 
@@ -20,6 +21,7 @@ MAX_VALUES = 63
 """OPFORGE_MAX_ARGUMENTS, less a slot that the caller keeps for the workspace."""
 
 _BACKWARD = "_backward"
+_SHOWN = 4
 
 
 class Contract:
@@ -34,6 +36,7 @@ class Contract:
         saved: Sequence[str],
         autocast: Autocast,
         backward_of: str | None = None,
+        permuted: Sequence[str] = (),
     ) -> None:
         self.function = function
         self.name = function.__name__
@@ -43,11 +46,16 @@ class Contract:
             backward_of = self.name[: -len(_BACKWARD)]
         self.backward_of = backward_of
         """The operator whose backward rules call this one, if that is all that it is for."""
-        self.parameters, count = read_signature(function)
+        self.parameters, may_be_none = read_signature(function)
+        count = len(may_be_none)
         numbered = ("out",) if count == 1 else tuple(f"out{index}" for index in range(count))
         self.outputs = numbered if outputs is None else _names(outputs)
         self.bounded = tuple(name for name in self.outputs if name in _names(bounded))
         """The outputs whose first size the kernel reports."""
+        self.optional = tuple(itertools.compress(self.outputs, may_be_none))
+        """The outputs that a call may lack."""
+        self.permuted = tuple(name for name in self.outputs if name in _names(permuted))
+        """The outputs that have a dim_order, and so need not be contiguous."""
         self.returned = tuple(name for name in self.outputs if name not in _names(saved))
         """The outputs that callers get. They come first; the rest are for backward rules."""
         self.rules: list[Rule] = []
@@ -59,16 +67,21 @@ class Contract:
 
         self.names = tuple(parameter.name for parameter in self.parameters)
         self.tensors = tuple(i for i, p in enumerate(self.parameters) if p.kind is Kind.TENSOR)
-        self.overwritten = tuple(i for i in self.tensors if self.parameters[i].overwritten)
-        self.shared = tuple(i for i in self.tensors if not self.parameters[i].dtypes)
+        self.lists = tuple(i for i, p in enumerate(self.parameters) if p.kind is Kind.TENSORS)
+        self.holders = tuple(sorted(self.tensors + self.lists))
+        """The parameters that hold tensors, singly or in a list."""
+        self.drawn = tuple(i for i in self.tensors if self.parameters[i].drawn)
+        """The seeds that come from the framework's generator unless the caller gives them."""
+        self.overwritten = tuple(i for i in self.holders if self.parameters[i].overwritten)
+        self.shared = tuple(i for i in self.holders if not self.parameters[i].dtypes)
         """The tensors that share one of the operator's dtypes."""
         self._positional = sum(not parameter.keyword_only for parameter in self.parameters)
         self._launch_only = {i for i, p in enumerate(self.parameters) if p.launch_only}
 
-        if problem := self._problem(count, (*_names(bounded), *_names(saved))):
+        if problem := self._problem(count, (*_names(bounded), *_names(saved), *_names(permuted))):
             raise Error(f"the contract of {self.name} {problem}")
-        self.leading = next(i for i in (*self.shared, *self.tensors) if self._is_required(i))
-        """The tensor whose dtype selects a kernel's variant."""
+        self.leading = min(filter(self._can_lead, self.holders), key=self._rank_as_leader)
+        """The tensor whose dtype selects a kernel's variant. If a list, it may not be empty."""
 
     @property
     def sizes(self) -> tuple[str, ...]:
@@ -79,7 +92,48 @@ class Contract:
     def signature(self) -> str:
         """What a compiled kernel and its caller must agree on."""
         parameters = ", ".join(map(str, self.parameters))
-        return f"{self.name}({parameters}) -> ({', '.join(self.outputs + self.sizes)})"
+        outputs = [
+            "permuted " * (name in self.permuted) + name + " | None" * (name in self.optional)
+            for name in self.outputs + self.sizes
+        ]
+        return f"{self.name}({parameters}) -> ({', '.join(outputs)})"
+
+    def each_tensor(
+        self, values: Sequence[Any], among: Iterable[int] | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        """A call's tensors, those in lists too, each with the index of its parameter."""
+        for index in self.holders if among is None else among:
+            if (value := values[index]) is None:
+                continue
+            if index in self.lists:
+                yield from zip(itertools.repeat(index), value)
+            else:
+                yield index, value
+
+    def map_tensors(
+        self,
+        function: Callable[[Any], Any],
+        values: Sequence[Any],
+        among: Iterable[int] | None = None,
+    ) -> list[Any]:
+        """The values, with function(tensor) in place of each tensor, those in lists too."""
+        mapped = list(values)
+        for index in self.holders if among is None else among:
+            if (value := values[index]) is not None:
+                mapped[index] = [*map(function, value)] if index in self.lists else function(value)
+        return mapped
+
+    def leading_tensor(self, values: Sequence[Any]) -> Any:
+        """The tensor that says which device runs a call."""
+        value = values[self.leading]
+        if self.leading not in self.lists:
+            return value
+        if not value:
+            raise ArgumentError(
+                f"{self.name}: {self.names[self.leading]} is empty, so the call has no device",
+                fix="skip the call when there are no tensors",
+            )
+        return value[0]
 
     def backward(self, *targets: str) -> Callable[[_Function], _Function]:
         """Declare the rule that gives the gradients of these arguments."""
@@ -92,7 +146,7 @@ class Contract:
 
         def add(function: _Function) -> _Function:
             taken = {target for rule in self.rules for target in rule.targets}
-            free = {self.names[index] for index in self.tensors} - taken
+            free = {self.names[i] for i in self.holders if i not in self.overwritten} - taken
             available = (*self.names, *self.outputs, *gradient_names(self.returned), "ops", "needs")
             self.rules.append(read_rule(function, targets, free, available))
             return function
@@ -148,10 +202,14 @@ class Contract:
             *values[:split], **dict(zip(self.names[split:], values[split:], strict=True))
         )
 
-    def infer(self, values: Sequence[Any]) -> tuple[Tensor, ...]:
-        """Check a call, whose tensors are contract Tensors, and give its outputs."""
+    def infer(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Check a call, whose tensors are contract Tensors, and give its outputs.
+
+        Each is a Tensor, or None for an optional one that this call lacks.
+        """
+        self.leading_tensor(values)
         try:
-            self._check_dtypes(values)
+            self._check_tensors(values)
             result = self.invoke(self.function, self.planned(values))
         except Unmet as unmet:
             raise self.refusal(str(unmet), values) from None
@@ -159,19 +217,34 @@ class Contract:
             raise self.refusal(
                 f"the arguments do not fit its contract ({error})", values
             ) from error
-        outputs = result if isinstance(result, tuple) else () if result is None else (result,)
+        # Returning an argument stands for x.like(), whatever its strides.
+        given = {id(tensor) for _, tensor in self.each_tensor(values)}
+        outputs = tuple(out.like() if id(out) in given else out for out in self.as_outputs(result))
         if len(outputs) != len(self.outputs):
             raise Error(f"{self.name} declares {len(self.outputs)} outputs but returned {result!r}")
         for name, output in zip(self.outputs, outputs, strict=True):
+            if output is None and name in self.optional:
+                continue
             if not isinstance(output, Tensor) or output.bounded != (name in self.bounded):
                 raise Error(
                     f"the contract of {self.name} returned {output!r} as {name}",
                     needs="x.like(...), with at_most(...) first for the outputs named in bounded=",
                 )
+            if output.strides is not None and name not in self.permuted:
+                raise Error(
+                    f"the contract of {self.name} gives {name} a dim_order",
+                    fix=f'declare it, with @operator(..., permuted="{name}")',
+                )
             for size in output.shape:
                 if type(size) is int and size < 0:
                     raise self.refusal(f"{name} would have the negative size {size}", values)
         return outputs
+
+    def as_outputs(self, result: Any) -> tuple[Any, ...]:
+        """What a function with this operator's results returned, as a tuple."""
+        if isinstance(result, tuple | list):
+            return tuple(result)
+        return () if result is None and not self.optional else (result,)
 
     def planned(self, values: Sequence[Any]) -> Sequence[Any]:
         """The values that checks and plans may depend on: launch-only ones become None.
@@ -185,7 +258,8 @@ class Contract:
 
     def describe(self, values: Sequence[Any]) -> str:
         return ", ".join(
-            f"{name}={value!r}" for name, value in zip(self.names, values, strict=True)
+            f"{name}={abridged(value, repr)}"
+            for name, value in zip(self.names, values, strict=True)
         )
 
     def refusal(self, problem: str, values: Sequence[Any]) -> ArgumentError:
@@ -200,7 +274,7 @@ class Contract:
 
     def _require_results(self, results: Sequence[str]) -> None:
         written = [self.names[index] for index in self.overwritten]
-        gradients = [] if written else [gradient_of(self.names[index]) for index in self.tensors]
+        gradients = [gradient_of(self.names[i]) for i in self.holders if i not in self.overwritten]
         known = (*self.outputs, *written, *gradients)
         if not results or not all(isinstance(name, str) for name in results):
             raise Error(
@@ -214,28 +288,31 @@ class Contract:
                     fix=suggestion(name, known),
                 )
 
-    def _check_dtypes(self, values: Sequence[Any]) -> None:
-        first = None
-        for index in self.tensors:
-            if (tensor := values[index]) is None:
-                continue
-            own = self.parameters[index].dtypes
-            if tensor.dtype not in (own or self.dtypes):
-                allowed = " or ".join(map(str, own or self.dtypes))
-                raise Unmet(f"{self.names[index]} must be {allowed}")
-            if own:
-                continue
-            if first is None:
-                first = index
-            elif tensor.dtype is not values[first].dtype:
-                raise Unmet(f"{self.names[index]} must have the dtype of {self.names[first]}")
+    def _check_tensors(self, values: Sequence[Any]) -> None:
+        first: tuple[str, DType] | None = None
+        for index, tensor in self.each_tensor(values):
+            parameter, name = self.parameters[index], self.names[index]
+            allowed = parameter.dtypes or self.dtypes
+            if tensor.dtype not in allowed:
+                raise Unmet(f"{name} must be {' or '.join(map(str, allowed))}")
+            if index in self.lists and tensor.dtype is not values[index][0].dtype:
+                raise Unmet(f"the tensors in {name} must have one dtype")
+            if parameter.seed:
+                require(tensor.shape == SEED_SHAPE, f"{name} must hold a seed and an offset")
+            if not parameter.dtypes:
+                first = first or (name, tensor.dtype)
+                if tensor.dtype is not first[1]:
+                    raise Unmet(f"{name} must have the dtype of {first[0]}")
 
-    def _is_required(self, index: int) -> bool:
-        return not self.parameters[index].optional
+    def _can_lead(self, index: int) -> bool:
+        return not (self.parameters[index].optional or self.parameters[index].seed)
+
+    def _rank_as_leader(self, index: int) -> tuple[bool, bool]:
+        return index not in self.shared, index in self.lists
 
     def _problem(self, output_count: int, marked: Sequence[str]) -> str | None:
         names = (*self.names, *self.outputs, *self.sizes)
-        if not any(map(self._is_required, self.tensors)):
+        if not any(map(self._can_lead, self.holders)):
             return "needs a tensor argument that is not optional, to say which device runs it"
         if not self.dtypes or not all(isinstance(dtype, DType) for dtype in self.dtypes):
             return "needs opforge's own dtypes, such as dtypes=FLOATS or dtypes=[float32]"
@@ -255,6 +332,9 @@ class Contract:
             not self.returned or self.outputs[: len(self.returned)] != self.returned
         ):
             return "must list its saved outputs last, after at least one other"
+        for name in self.bounded:
+            if name in self.optional + self.permuted:
+                return f"has the bounded output {name!r}, which can be neither None nor permuted"
         for name in marked:
             if name not in self.outputs:
                 return f"marks {name!r}, which is not an output; {suggestion(name, self.outputs)}"
@@ -264,6 +344,14 @@ class Contract:
             if names.count(name) > 1:
                 return f"uses the name {name!r} twice; name the outputs with outputs=(...)"
         return None
+
+
+def abridged(value: Any, show: Callable[[Any], str]) -> str:
+    """A value for a message, where a list of hundreds of tensors would hide the rest."""
+    if not (isinstance(value, list | tuple) and value and hasattr(value[0], "shape")):
+        return show(value)
+    more = [f"and {len(value) - _SHOWN} more"] * (len(value) > _SHOWN)
+    return f"[{', '.join([*map(show, value[:_SHOWN]), *more])}]"
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:
@@ -278,6 +366,7 @@ def operator(
     saved: Sequence[str] = (),
     autocast: Autocast = "promote",
     backward_of: str | None = None,
+    permuted: Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Contract]:
     """Make a contract of a function that checks its arguments and returns its outputs' shapes.
 
@@ -289,7 +378,8 @@ def operator(
         ("promote"), to autocast's dtype ("lower"), to "float32", or not at all ("none").
     backward_of: the operator whose backward rules call this one, which then follows its policy.
         An operator called NAME_backward need not say so.
+    permuted: the outputs that are given a dim_order, such as that of a channels-last input.
     """
     return lambda function: Contract(
-        function, dtypes, outputs, bounded, saved, autocast, backward_of
+        function, dtypes, outputs, bounded, saved, autocast, backward_of, permuted
     )

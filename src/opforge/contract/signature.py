@@ -9,19 +9,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from opforge.contract.dtypes import BY_NAME, DType
+from opforge.contract.dtypes import BY_NAME, DType, int64
 from opforge.contract.tensor import Tensor
 from opforge.errors import Error
 
 _T = TypeVar("_T")
 _OVERWRITTEN = "overwritten"
 _LAUNCH_ONLY = "launch only"
+_SEED = "seed"
 
 Overwritten = Annotated[_T, _OVERWRITTEN]
-"""Overwritten[Tensor] is an argument that the operator writes into."""
+"""Overwritten[Tensor] or Overwritten[list[Tensor]] is an argument that the operator writes into."""
 
 LaunchOnly = Annotated[_T, _LAUNCH_ONLY]
 """LaunchOnly[int] is a scalar that plans cannot see, so that each new value is no cache miss."""
+
+Seed = Annotated[Tensor | None, _SEED, int64]
+"""Two int64 on the device: Philox's seed and offset. With `seed: Seed = None`, a call that leaves
+it out gets one from the framework's generator."""
+
+SEED_SHAPE = (2,)
 
 NO_DEFAULT = inspect.Parameter.empty
 
@@ -36,6 +43,8 @@ class Kind(enum.IntEnum):
     STRING = 5
     INTS = 6
     DTYPE = 7
+    FLOATS = 8
+    TENSORS = 9
 
 
 _KINDS: dict[Any, Kind] = {
@@ -48,10 +57,24 @@ _KINDS: dict[Any, Kind] = {
     Sequence[int]: Kind.INTS,
     tuple[int, ...]: Kind.INTS,
     DType: Kind.DTYPE,
+    list[float]: Kind.FLOATS,
+    Sequence[float]: Kind.FLOATS,
+    tuple[float, ...]: Kind.FLOATS,
+    list[Tensor]: Kind.TENSORS,
+    Sequence[Tensor]: Kind.TENSORS,
+    tuple[Tensor, ...]: Kind.TENSORS,
 }
-_SPELLINGS = dict(
-    zip(Kind, ("Tensor", "int", "float", "bool", "str", "list[int]", "DType"), strict=True)
-)
+_SPELLINGS = {
+    Kind.TENSOR: "Tensor",
+    Kind.TENSORS: "list[Tensor]",
+    Kind.INT: "int",
+    Kind.INTS: "list[int]",
+    Kind.FLOAT: "float",
+    Kind.FLOATS: "list[float]",
+    Kind.BOOL: "bool",
+    Kind.STRING: "str",
+    Kind.DTYPE: "DType",
+}
 
 
 @dataclass(frozen=True)
@@ -65,10 +88,23 @@ class Parameter:
     """A tensor's own dtypes. Empty if it shares the operator's."""
     default: Any
     keyword_only: bool
+    seed: bool = False
+    """To an engine a seed is a tensor like any other, and is never absent."""
+
+    @property
+    def drawn(self) -> bool:
+        """Whether it is a seed that the front end draws when the caller gives None."""
+        return self.seed and self.default is None
+
+    @property
+    def holds_tensors(self) -> bool:
+        return self.kind in (Kind.TENSOR, Kind.TENSORS)
 
     @property
     def type_name(self) -> str:
-        return _SPELLINGS[self.kind] + (" | None" if self.optional else "")
+        return ("Seed" if self.seed else _SPELLINGS[self.kind]) + (
+            " | None" if self.optional else ""
+        )
 
     def __str__(self) -> str:
         marks = "overwritten " * self.overwritten + "launch-only " * self.launch_only
@@ -82,22 +118,23 @@ class Parameter:
         except (TypeError, OverflowError):  # A tensor, a symbol, or no default at all.
             return False
         # Equality would take -0.0 for 0.0, and never a NaN for itself.
-        return repr(given) == repr(default) if self.kind is Kind.FLOAT else bool(given == default)
+        return (
+            repr(given) == repr(default)
+            if self.kind in (Kind.FLOAT, Kind.FLOATS)
+            else bool(given == default)
+        )
 
     def plain(self, value: Any) -> Any:
         """Any argument but a tensor, as the plain Python type of its kind; else a TypeError."""
         if value is None and self.optional:
             return None
         if self.kind is Kind.FLOAT:
-            if type(value) is float:
-                return value
-            if isinstance(value, numbers.Real) and not isinstance(value, bool):
-                return float(value)
-        elif self.kind is Kind.INT:
+            return _plain_float(value)
+        if self.kind is Kind.INT:
             return _plain_int(value)
-        elif self.kind is Kind.INTS:
+        if self.kind in (Kind.INTS, Kind.FLOATS):
             if isinstance(value, list | tuple | range):
-                return [_plain_int(item) for item in value]
+                return list(map(_plain_int if self.kind is Kind.INTS else _plain_float, value))
         elif self.kind is Kind.BOOL:
             if isinstance(value, bool):
                 return value
@@ -107,6 +144,14 @@ class Parameter:
         elif self.kind is Kind.STRING and isinstance(value, str):
             return value
         raise TypeError
+
+
+def _plain_float(value: Any) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError
+    return float(value)
 
 
 def _plain_int(value: Any) -> int:
@@ -125,8 +170,8 @@ def unused_prefix(names: Sequence[str]) -> str:
     return prefix
 
 
-def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...], int]:
-    """The function's parameters, and how many outputs it has."""
+def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...], list[bool]]:
+    """The function's parameters, and for each output whether it may be None."""
     hints = typing.get_type_hints(function, include_extras=True)
     parameters = tuple(
         _read_parameter(function.__name__, declared, hints.get(name))
@@ -134,15 +179,16 @@ def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...],
     )
     returns = hints.get("return")
     if returns is type(None):
-        return parameters, 0
-    if returns is Tensor:
-        return parameters, 1
+        return parameters, []
     items = typing.get_args(returns)
-    if typing.get_origin(returns) is tuple and len(items) > 1 and set(items) == {Tensor}:
-        return parameters, len(items)
+    several = typing.get_origin(returns) is tuple and len(items) > 1
+    outputs = [_unwrap(item) for item in (items if several else [returns])]
+    if all(base is Tensor and not marks for base, _, marks in outputs):
+        return parameters, [optional for _, optional, _ in outputs]
+    problem = "returns what no kernel can give" if returns else "does not say what it returns"
     raise Error(
-        f"{function.__name__} does not say what it returns",
-        needs="-> Tensor, -> tuple[Tensor, Tensor] and so on, or -> None",
+        f"{function.__name__} {problem}",
+        needs="-> Tensor, -> tuple[Tensor, Tensor | None] and so on, or -> None",
         found=f"-> {returns}" if returns else "no annotation",
     )
 
@@ -159,12 +205,13 @@ def _read_parameter(operator: str, declared: inspect.Parameter, hint: Any) -> Pa
     parameter = Parameter(
         name=declared.name,
         kind=kind,
-        optional=optional,
+        optional=optional and _SEED not in marks,
         overwritten=_OVERWRITTEN in marks,
         launch_only=_LAUNCH_ONLY in marks,
         dtypes=_dtypes_among(marks),
         default=declared.default,
         keyword_only=declared.kind is declared.KEYWORD_ONLY,
+        seed=_SEED in marks,
     )
     if problem := _problem(parameter):
         raise Error(f"{operator}: parameter {declared.name!r} {problem}")
@@ -185,15 +232,17 @@ def _dtypes_among(marks: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _problem(parameter: Parameter) -> str | None:
-    if parameter.kind is Kind.TENSOR and parameter.launch_only:
+    if parameter.holds_tensors and parameter.launch_only:
         return "is a tensor, so it cannot be LaunchOnly"
-    if parameter.kind is not Kind.TENSOR and (parameter.overwritten or parameter.dtypes):
+    if parameter.seed and parameter.overwritten:
+        return "is a Seed, so it cannot be Overwritten"
+    if not parameter.holds_tensors and (parameter.overwritten or parameter.dtypes):
         return "is not a tensor, so it can neither be Overwritten nor have a dtype"
     if not all(isinstance(dtype, DType) for dtype in parameter.dtypes):
         return "needs opforge's own dtypes, such as Annotated[Tensor, float32, bfloat16]"
     if parameter.kind is Kind.DTYPE and parameter.launch_only:
         return "is a DType, which plans must see, so it cannot be LaunchOnly"
-    if parameter.default is not NO_DEFAULT:
+    if parameter.default is not NO_DEFAULT and not parameter.drawn:
         try:
             parameter.plain(parameter.default)
         except (TypeError, OverflowError):

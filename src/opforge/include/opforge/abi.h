@@ -53,14 +53,16 @@ typedef struct OpforgeTensor {
 } OpforgeTensor;
 
 enum {
-  OPFORGE_NONE = 0, /* An absent argument; in plan, also a launch-only one. */
+  OPFORGE_NONE = 0, /* An absent argument or output; in plan, also a launch-only argument. */
   OPFORGE_TENSOR = 1,
   OPFORGE_INT = 2,
   OPFORGE_FLOAT = 3,
   OPFORGE_BOOL = 4,
   OPFORGE_STRING = 5,
   OPFORGE_INTS = 6,
-  OPFORGE_DTYPE = 7
+  OPFORGE_DTYPE = 7,
+  OPFORGE_FLOATS = 8,
+  OPFORGE_TENSORS = 9
 };
 
 /* One argument. A call passes the contract's arguments in order, then its outputs, then an int64
@@ -68,8 +70,9 @@ enum {
  * points to is borrowed for the duration of the call. */
 typedef struct OpforgeValue {
   int32_t kind;
-  int32_t alignment; /* TENSOR: a power of two that divides the first element's address. */
-  int64_t length;    /* STRING: bytes, less the final NUL. INTS: elements. */
+  /* TENSOR: a power of two that divides the first element's address. TENSORS: that of each. */
+  int32_t alignment;
+  int64_t length; /* STRING: bytes, less the final NUL. INTS, FLOATS, TENSORS: elements. */
   union {
     const OpforgeTensor* tensor;
     int64_t integer; /* INT, and BOOL as 0 or 1. */
@@ -77,6 +80,8 @@ typedef struct OpforgeValue {
     const char* text; /* UTF-8. */
     const int64_t* integers;
     OpforgeDType dtype;
+    const double* reals;
+    const OpforgeTensor* tensors; /* An array. They have one dtype and one device. */
   } as;
 } OpforgeValue;
 
@@ -102,11 +107,14 @@ typedef struct OpforgePlan {
   uint32_t size;
   uint32_t reserved;
   uint64_t workspace_bytes;
-  uint64_t copy_mask; /* With COPY: bit i asks to plan again with a dense copy of argument i. */
+  uint64_t copy_mask; /* With COPY: bit i asks to plan again with value i made contiguous. */
   void* state;        /* With OK: handed to each launch, then once to release. */
 } OpforgePlan;
 
 enum { OPFORGE_STRIDED = 1 /* Takes any strides. Otherwise every tensor arrives contiguous. */ };
+
+/* A host refuses a kernel that sets one of these flags and is not understood. It ignores others. */
+#define OPFORGE_BINDING_FLAGS 0xFFFFFFFF00000000u
 
 typedef struct OpforgeKernel {
   uint32_t abi_version; /* First in every version, so that any host can read it. */
