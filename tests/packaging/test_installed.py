@@ -11,7 +11,7 @@ from opforge.cli.scaffold import create_project
 from opforge.errors import BuildError, Unavailable
 from opforge.project.manifest import Library, Skip, read_manifest
 from opforge.project.model import open_package, open_project
-from opforge.runtime.libraries import find_library, has_kernel
+from opforge.runtime.libraries import find_library, kernel_names
 from support import cli, python, run, write
 from support.wheels import bare_machine, build_wheel, edited_manifest, unpack
 
@@ -42,7 +42,7 @@ def package(wheel, tmp_path):
 
 def library(package, platform, arch=None):
     folder = open_package("myops", package).operator("scale_add")
-    assert has_kernel(folder, platforms.get(platform))
+    assert kernel_names(folder, platforms.get(platform))
     return find_library(folder, platforms.get(platform), arch)
 
 

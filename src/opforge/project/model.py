@@ -13,6 +13,7 @@ from types import ModuleType
 from opforge.contract import Contract
 from opforge.errors import Error, suggestion
 from opforge.platforms import Platform
+from opforge.project.kernels import find_kernels
 from opforge.project.manifest import FOLDER, Manifest, Unreadable, read_manifest
 from opforge.project.modules import Modules
 from opforge.project.settings import (
@@ -121,9 +122,11 @@ class OperatorFolder:
         return self.project.modules.load(path) if path.is_file() else None
 
     def source(self, platform: Platform) -> Path | None:
-        names = (name for usual in platform.sources for name in _spellings(usual))
-        paths = (self.path / name for name in names)
-        return next((path for path in paths if path.is_file()), None)
+        """The first file of the platform's plain kernel."""
+        return self.kernels(platform).get(platform.name)
+
+    def kernels(self, platform: Platform) -> dict[str, Path]:
+        return find_kernels(self.path, platform)
 
     def options(self, platform: Platform) -> BuildOptions:
         options = self.project.settings.build.on(platform.name)
@@ -135,11 +138,6 @@ class OperatorFolder:
 
 def is_reserved(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
-
-
-def _spellings(name: str) -> list[str]:
-    stem = name.removesuffix(".cc")
-    return [name] if stem == name else [name, f"{stem}.cpp", f"{stem}.cxx"]
 
 
 def _scan(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:

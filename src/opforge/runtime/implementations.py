@@ -75,7 +75,7 @@ class Native(Implementation):
     ) -> None:
         super().__init__(folder, identifier)
         self.platform = platform
-        self._file = file
+        self._source = file or identifier.partition(".")[2]
         self._plugins_source = file if file is not None and file.suffix != ".so" else None
         self._kernels: dict[str | None, Kernel | str] = {}
 
@@ -86,7 +86,7 @@ class Native(Implementation):
     def why_unavailable(self) -> str | None:
         if self._plugins_source:
             return plugin_sources.why_unavailable(self.folder, self.platform, self._plugins_source)
-        return libraries.why_unavailable(self.folder, self.platform, self._file)
+        return libraries.why_unavailable(self.folder, self.platform, self._source)
 
     def kernel(self, arch: str | None) -> Kernel | str:
         """The loaded library, or why there is none. One that fails to build raises."""
@@ -136,7 +136,7 @@ class Native(Implementation):
             return plugin_sources.find_library(
                 self.folder, self.platform, arch, self._plugins_source
             )
-        return libraries.find_library(self.folder, self.platform, arch, self._file)
+        return libraries.find_library(self.folder, self.platform, arch, self._source)
 
     def _error(self, phase: str, message: str) -> KernelError:
         reason = message or "it gave no reason"
@@ -251,8 +251,8 @@ class Triton(Python):
 def own_implementations(folder: OperatorFolder) -> Iterator[Implementation]:
     """What an operator's folder holds, in the default order."""
     for platform in platforms.known().values():
-        if libraries.has_kernel(folder, platform):
-            yield Native(folder, f"vendor.{platform.name}", platform)
+        for kernel in libraries.kernel_names(folder, platform):
+            yield Native(folder, f"vendor.{kernel}", platform)
     names = sorted(os.listdir(folder.path))
     for kind in ("vendor", "portable"):
         if kind == "portable" and "portable.py" in names:

@@ -16,35 +16,40 @@ if TYPE_CHECKING:
     from opforge.build.recipe import Recipe, Request
 
 
-def has_kernel(folder: OperatorFolder, platform: Platform) -> bool:
-    """Whether one was written, even if it cannot be had here."""
+def kernel_names(folder: OperatorFolder, platform: Platform) -> list[str]:
+    """Those that were written, even if they cannot be had here: cuda_hopper, then cuda."""
     manifest = folder.project.manifest
     if manifest is None or folder.project.compiles:
-        return folder.source(platform) is not None
+        return list(folder.kernels(platform))
     # Where the manifest cannot be read, each platform is asked, and gives that as its reason.
-    return not isinstance(manifest, Manifest) or bool(manifest.entry(folder.name, platform.name))
+    listed = not isinstance(manifest, Manifest) or manifest.entry(folder.name, platform.name)
+    return [platform.name] if listed else []
 
 
 def find_library(
-    folder: OperatorFolder, platform: Platform, arch: str | None, source: Path | None = None
+    folder: OperatorFolder, platform: Platform, arch: str | None, source: Path | str | None = None
 ) -> Path:
     """A library for a device of this architecture, built now if need be.
 
-    `source` is a plugin's source file or finished library, in place of the folder's own kernel.
+    `source` is one of kernel_names, or the path of a plugin's source file or finished library.
     Raises Unavailable if it cannot be had here. Raises BuildError if it is damaged, should build
     and does not, or cannot replace code that this process has loaded.
     """
     process.may_compile()  # A wrong value is refused even where nothing needs building.
+    source = _file(folder, platform, source)
     if source is not None and source.suffix == ".so":
         return loaded.load_linked(source)
     return _from_wheel(folder, platform, arch, source) or _build(folder, platform, arch, source)
 
 
-def why_unavailable(folder: OperatorFolder, platform: Platform, source: Path | None) -> str | None:
+def why_unavailable(
+    folder: OperatorFolder, platform: Platform, source: Path | str | None
+) -> str | None:
     """What this machine lacks for find_library, found without building."""
     from opforge.build.builder import Builder
     from opforge.build.recipe import Request
 
+    source = _file(folder, platform, source)
     if source is not None and source.suffix == ".so":
         return None
     try:
@@ -56,6 +61,12 @@ def why_unavailable(folder: OperatorFolder, platform: Platform, source: Path | N
     except Unavailable as reason:
         return str(reason)
     return None
+
+
+def _file(folder: OperatorFolder, platform: Platform, source: Path | str | None) -> Path | None:
+    if isinstance(source, str):
+        return None if source == platform.name else folder.kernels(platform)[source]
+    return source
 
 
 def _from_wheel(
