@@ -72,9 +72,8 @@ class CallerHook(BuildHookInterface[Any]):
     def dependencies(self) -> list[str]:
         """What complete_wheel imports."""
         declared: list[str] = self.metadata.core.dependencies
-        return [
-            each for each in declared if each.startswith(("filelock", "packaging", "pyelftools"))
-        ]
+        needed = ("filelock", "packaging", "pyelftools", "tomli")
+        return [each for each in declared if each.startswith(needed)]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if sys.platform != "linux":

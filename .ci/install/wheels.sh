@@ -6,9 +6,9 @@ python=${VENV:-.venv}/bin/python
 tools=.tools/packaging
 
 wanted=$("$python" -c '
-import tomllib
+from opforge import toml
 with open("pyproject.toml", "rb") as file:
-    project = tomllib.load(file)
+    project = toml.load(file)
 print("build", "pip", *project["project"]["dependencies"], *project["build-system"]["requires"], sep="\n")')
 [ "$wanted" != "$(cat "$tools/installed" 2>/dev/null)" ] || exit 0
 

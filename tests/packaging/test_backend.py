@@ -1,6 +1,5 @@
 """What goes into a wheel and an sdist, and what stops them."""
 
-import contextlib
 import hashlib
 import shutil
 import tarfile
@@ -10,7 +9,7 @@ import pytest
 
 from opforge.packaging import backend
 from support import edit, python, write
-from support.wheels import build_wheel, manifest_of, names, unpack
+from support.wheels import build_wheel, inside, manifest_of, names, unpack
 
 KERNELS = "src/myops/scale_add"
 
@@ -37,7 +36,7 @@ def refusal(project, **settings):
 
 
 def build_sdist(project):
-    with contextlib.chdir(project):
+    with inside(project):
         return project / "dist" / backend.build_sdist("dist")
 
 

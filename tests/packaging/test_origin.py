@@ -1,10 +1,10 @@
 """A new project names opforge by where it came from, and never by name alone."""
 
 import json
-import tomllib
 
 import pytest
 
+from opforge import toml
 from opforge.cli.scaffold import TEMPLATES
 from opforge.packaging import origin
 from support import REPOSITORY, write
@@ -13,7 +13,7 @@ GIT = {"url": "https://example.invalid/o.git", "vcs_info": {"vcs": "git", "commi
 
 
 def requirements(text):
-    document = tomllib.loads(text)
+    document = toml.loads(text)
     return document["build-system"]["requires"], document["project"]["dependencies"]
 
 

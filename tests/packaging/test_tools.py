@@ -5,10 +5,10 @@ import re
 import shutil
 import sys
 import tarfile
-import tomllib
 
 import pytest
 
+from opforge import toml
 from support import TOOLS, edit, run
 from support.docs import blocks, fences
 from support.tutorial import follow_tutorial
@@ -157,7 +157,7 @@ def test_the_tutorial_with_opforge_from_a_git_url(repository, tmp_path):
     venv = new_venv(tmp_path / "venv", f"git+{repository.as_uri()}", "pip")
     lend_torch(venv)
     commit = run("git", "rev-parse", "HEAD", cwd=repository).stdout.strip()
-    settings = tomllib.loads((new_project(venv, tmp_path) / "pyproject.toml").read_text())
+    settings = toml.loads((new_project(venv, tmp_path) / "pyproject.toml").read_text())
     assert settings["build-system"]["requires"] == [f"opforge @ git+{repository.as_uri()}@{commit}"]
     (tmp_path / "work").mkdir()
     follow_tutorial(venv / "bin", tmp_path / "work")

@@ -2,9 +2,9 @@
 
 import json
 import sys
-import tomllib
 
 import pytest
+import tomli
 
 from support import cli, run, write
 from support.wheels import bare_machine, unpack
@@ -35,7 +35,7 @@ def test_the_project_passes_verify(project):
 
 
 def test_the_project_uses_every_settings_key_and_they_are_read(project, tmp_path):
-    table = tomllib.loads((project / "pyproject.toml").read_text())["tool"]["opforge"]
+    table = tomli.loads((project / "pyproject.toml").read_text())["tool"]["opforge"]
     build, passes = table["build"], table["plugins"]
     used = {
         "": {*table},

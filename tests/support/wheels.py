@@ -9,6 +9,8 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from opforge.packaging import backend
 from support import REPOSITORY, TOOLS, run
 
@@ -28,10 +30,17 @@ OFFLINE = {
 """With these, no installer can ask an index for anything."""
 
 
+@contextlib.contextmanager
+def inside(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        yield
+
+
 def build_wheel(project, out=None, **settings):
     """Call the back end as an installer would, but in this process."""
     out = out or project / "dist"
-    with contextlib.chdir(project):
+    with inside(project):
         return out / backend.build_wheel(str(out), settings)
 
 

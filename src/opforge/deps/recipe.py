@@ -2,14 +2,13 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePath
 from string import Template
 from typing import Any
 
-from opforge import platforms
+from opforge import platforms, toml
 from opforge.errors import Error, Unavailable, suggestion
 
 _SHIPPED = Path(__file__).parent / "recipes"
@@ -72,7 +71,7 @@ def find_recipe(name: str, project_recipes: Mapping[str, Any]) -> Recipe:
     if key not in own and key not in shipped:
         raise Error(f"there is no recipe for {name!r}", fix=suggestion(key, [*own, *shipped]))
     where = f"[tool.opforge.deps.{key}]"
-    settings = _parse(tomllib.loads(shipped[key].read_text()), where) if key in shipped else {}
+    settings = _parse(toml.loads(shipped[key].read_text()), where) if key in shipped else {}
     for setting, value in _parse(own.get(key, {}), where).items():
         settings[setting] = settings.get(setting, {}) | value if type(value) is dict else value
     settings.setdefault("variable", re.sub(r"\W", "_", key).upper() + "_HOME")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.deps.recipe import Recipe
+from opforge.digests import file_digest
 from opforge.folders import cache_root
 
 
@@ -44,8 +45,7 @@ def digest(path: Path) -> str | None:
     try:
         if path.is_symlink():
             return f"link to {os.readlink(path)}"
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path)
     except OSError:
         return None
 

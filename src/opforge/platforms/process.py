@@ -1,9 +1,11 @@
 """Starts compilers and other long commands so that none outlives the build that wants it."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -69,17 +71,24 @@ class _Crew:
 _crew: ContextVar[_Crew | None] = ContextVar("crew", default=None)
 
 
+def _in_group(leader: int) -> dict[str, Any]:
+    """Popen's option for joining a process group, or with 0 for leading a new one."""
+    if sys.version_info >= (3, 11):
+        return {"process_group": leader}
+    return {"preexec_fn": functools.partial(os.setpgid, 0, leader)}
+
+
 @contextlib.contextmanager
 def started(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """Popen, for a command that is killed with all its children when the block or we end."""
     crew = _crew.get() or _Crew()
     with subprocess.Popen(
-        _GUARD, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
+        _GUARD, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, **_in_group(0)
     ) as guard:
         assert guard.stdin is not None
         try:
             with subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, process_group=guard.pid, **options
+                command, stdin=subprocess.DEVNULL, **_in_group(guard.pid), **options
             ) as process:
                 try:
                     with crew.including(guard.stdin):

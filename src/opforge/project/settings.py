@@ -3,13 +3,12 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from opforge import platforms
+from opforge import platforms, toml
 from opforge.errors import Error, suggestion
 
 MAX_FILE_BYTES = 1 << 20
@@ -69,7 +68,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         text = _LATIN.sub(
             lambda run: run[0].encode(errors="surrogateescape").decode("latin-1"), text
         )
-        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        document = toml.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:

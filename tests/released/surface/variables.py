@@ -2,8 +2,9 @@
 
 import ast
 import re
-import tomllib
 from pathlib import Path
+
+import tomli
 
 import opforge
 
@@ -19,5 +20,5 @@ def variables():
     for path in PACKAGE.rglob("*.h"):
         found |= set(re.findall(r'getenv\("(\w+)"\)', path.read_text()))
     for path in PACKAGE.rglob("recipes/*.toml"):
-        found |= set(VARIABLE.findall(str(tomllib.loads(path.read_text()))))
+        found |= set(VARIABLE.findall(str(tomli.loads(path.read_text()))))
     return {name: {} for name in sorted(filter(VARIABLE.fullmatch, map(str, found)))}

@@ -15,7 +15,7 @@ from opforge.errors import Error
 from opforge.platforms.environment import compose, read_defaults
 
 
-class Format(enum.StrEnum):
+class Format(str, enum.Enum):
     sh = "sh"
     github = "github"
     json = "json"

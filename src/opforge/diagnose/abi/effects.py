@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 
 from opforge.diagnose.abi.model import CALLABLES, EFFECTS, Change, Declaration, Effect
+from opforge.diagnose.abi.patterns import possessive
 from opforge.diagnose.abi.source import compact
 
 Finding = tuple[Effect, str]
 
 _QUALIFIED = re.compile(r"(?::: )?(?:\w+ :: )*\w+|\S+")
-_LITERAL_ONLY = re.compile(r'(?:[-+() ]|\.?\d[\w.]*+|"[^"]*+"|#else)*+')
+_LITERAL_ONLY = possessive(r'(?:[-+() ]|\.?\d[\w.]*+|"[^"]*+"|#else)*+')
 _FOR_SUBCLASSES = frozenset(
     ["it is now final", "it is now pure virtual", "it is no longer virtual"]
 )

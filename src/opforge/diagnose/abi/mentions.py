@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opforge.diagnose.abi.model import Declaration
 from opforge.diagnose.abi.parse import parse
+from opforge.diagnose.abi.patterns import possessive
 from opforge.diagnose.abi.source import (
     LITERAL,
     closing,
@@ -23,7 +24,7 @@ from opforge.errors import Error
 MAX_STATEMENT_TOKENS = 2000
 """How far to look for the end of a call."""
 
-_LITERAL = re.compile(LITERAL)
+_LITERAL = possessive(LITERAL)
 _NAMESPACE = re.compile(r"\b(using )?namespace ((?::: )?\w+(?: :: \w+)*) (?:= ([\w: ]+?) ;)?")
 _USING = re.compile(r"\busing (?!namespace)(?::: )?(\w+(?: :: \w+)+) ;")
 _FACTORIES = ("make_shared", "make_unique", "make_intrusive")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from opforge.diagnose.abi.declarators import Reading, plain_type, spell_name
 from opforge.diagnose.abi.model import CALLABLES, Declaration, Header, Unparsed
+from opforge.diagnose.abi.patterns import possessive
 from opforge.diagnose.abi.source import (
     Directive,
     closing,
@@ -31,7 +32,7 @@ from opforge.diagnose.abi.statements import (
 
 _DEFINE = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?(.*)", re.DOTALL)
 _INTEGER = re.compile(r"(-?) ?(0[xX][\da-fA-F]+|0|[1-9]\d{0,30})[uUlL]*")
-_DEFINITION = re.compile(r"(?<=\))\s*+:(?!:).*|(?<=[\s)])\{\}[\s;]*+$", re.DOTALL)
+_DEFINITION = possessive(r"(?<=\))\s*+:(?!:).*|(?<=[\s)])\{\}[\s;]*+$", re.DOTALL)
 _IGNORED = ("static_assert", "friend", "namespace", "asm")
 _ACCESS = frozenset(["private", "protected"])
 
@@ -334,10 +335,10 @@ def _merged(declarations: list[Declaration]) -> list[Declaration]:
         if (first := merged.get((*key, found.template))) is None:
             is_static_member = found.kind == "variable" and found.scope.partition("<")[0] in classes
             if "outside" not in found.flags and not is_static_member:
-                merged[*key, found.template] = found
+                merged[(*key, found.template)] = found
         elif found.kind in CALLABLES and found.body:
             body = f"{first.body} {found.body}".strip()
-            merged[*key, found.template] = first._replace(body=body)
+            merged[(*key, found.template)] = first._replace(body=body)
     return list(merged.values())
 
 

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opforge.diagnose.abi.patterns import possessive
+
 # Every literal and comment matches even if it is never closed, which keeps scanning linear.
 LITERAL = (
     r'(?<=R)"(?P<delimiter>[^\s()\\"]{0,16})\((?s:.*?)(?:\)(?P=delimiter)"|\Z)'
     r'|"(?:[^"\\\n]++|\\(?s:.))*+"?'
     r"|'(?:[^'\\\n]|\\.[^'\n]{0,9})'"
 )
-_COMMENT = re.compile(
+_COMMENT = possessive(
     rf"(?=[\"'/])(?:{LITERAL}|(?P<comment>//(?:[^\n\\]++|\\\n?)*+|/\*(?:[^*]++|\*(?!/))*+(?:\*/)?))"
 )
-_DIRECTIVE = re.compile(r"^[ \t]*+#[ \t]*+(\w*+)((?:[^\n\\]++|\\[ \t]*+\n|\\)*+)", re.MULTILINE)
+_DIRECTIVE = possessive(r"^[ \t]*+#[ \t]*+(\w*+)((?:[^\n\\]++|\\[ \t]*+\n|\\)*+)", re.MULTILINE)
 _INCLUDE = re.compile(r'\s*([<"])([^>"\n]+)[>"]')
-TOKEN = re.compile(
+TOKEN = possessive(
     r"""[A-Za-z_$][\w$]*+|\.?\d(?:[eEpP][-+]|[\w.'])*+|"(?:[^"\\\n]++|\\.)*+"?"""
     r"""|'(?:[^'\\\n]|\\.[^'\n]{0,9})'|::|->|\.\.\.|\w++|[^\s\\]"""
 )

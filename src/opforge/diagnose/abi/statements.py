@@ -8,19 +8,20 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from opforge.diagnose.abi.patterns import possessive
 from opforge.diagnose.abi.source import LITERAL, closing, word_set
 
-_BRACKET = re.compile(rf"(?=[\"'(){{}}])(?:{LITERAL}|[(){{}}])")
-_STOP = re.compile(rf"(?=[\"'({{;])(?:{LITERAL}|[({{;])")
-_GAP = re.compile(r"[\s;}]*+")
+_BRACKET = possessive(rf"(?=[\"'(){{}}])(?:{LITERAL}|[(){{}}])")
+_STOP = possessive(rf"(?=[\"'({{;])(?:{LITERAL}|[({{;])")
+_GAP = possessive(r"[\s;}]*+")
 _LABEL = re.compile(r"(public|protected|private)\s*:")
-_MACRO_CALL = re.compile(
+_MACRO_CALL = possessive(
     r"(?:[A-Z][A-Z0-9_]*+[ \t]++)?(?P<macro>[A-Z][A-Z0-9]*+_\w*+|[A-Z][A-Z0-9]{2,}+\b|_Pragma)"
     r"[ \t]*+(?P<arguments>\()?"
 )
-_AFTER_MACRO = re.compile(r"[ \t]*+(?:;|\n|\Z|:(?!:)|=[^;]*+)|\s*+(?P<body>\{)")
-_CHAINED = re.compile(r"\s*+\.\w++\(")
-_GOES_ON = re.compile(r"\s*+[-+*/,{;(.)<>=|&?]")
+_AFTER_MACRO = possessive(r"[ \t]*+(?:;|\n|\Z|:(?!:)|=[^;]*+)|\s*+(?P<body>\{)")
+_CHAINED = possessive(r"\s*+\.\w++\(")
+_GOES_ON = possessive(r"\s*+[-+*/,{;(.)<>=|&?]")
 _NAMESPACE = re.compile(r'(?:inline\s+)?namespace\b|extern\s*"C(?:\+\+)?"\s*\{')
 _TYPE = re.compile(r"\b(?:class|struct|union|enum)\b")
 _DECORATION = re.compile(

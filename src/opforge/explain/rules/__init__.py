@@ -12,12 +12,12 @@ Text between « and » is left out when the log does not tell a name in it.
 import functools
 import re
 import shlex
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opforge import toml
 from opforge.explain.diagnostic import Severity
 from opforge.explain.rules.facts import Facts
 
@@ -101,7 +101,7 @@ def load_rules() -> list[Rule]:
 
 
 def parse_rules(text: str) -> list[Rule]:
-    return [_rule(**table) for table in tomllib.loads(text)["rule"]]
+    return [_rule(**table) for table in toml.loads(text)["rule"]]
 
 
 def _rule(when: dict[str, Any], unless: dict[str, Any] | None = None, **fields: Any) -> Rule:

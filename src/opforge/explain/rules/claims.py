@@ -5,9 +5,10 @@
 
 import functools
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
+
+from opforge import toml
 
 _REACH = 48
 """A predicate is about the nearest subject in its sentence, if it is within so many characters."""
@@ -41,6 +42,6 @@ def _gap(one: re.Match[str], other: re.Match[str]) -> int:
 
 @functools.cache
 def _cues(table: str) -> re.Pattern[str]:
-    cues = tomllib.loads(Path(__file__).with_name("cues.toml").read_text("utf-8"))[table]
+    cues = toml.loads(Path(__file__).with_name("cues.toml").read_text("utf-8"))[table]
     kinds = "|".join(f"(?P<{kind}>{'|'.join(patterns)})" for kind, patterns in cues.items())
     return re.compile(rf"(?<![\w/.-])(?:{kinds})(?![a-z_])", re.IGNORECASE | re.ASCII)

@@ -89,7 +89,9 @@ def _run_trial(plugin: Plugin, library: Path) -> str | None:
     unwanted = ("MS_ROLE", "MS_COMPILER_CACHE_ENABLE")
     environment = {name: value for name, value in os.environ.items() if name not in unwanted}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    command = [sys.executable, "-P", trial.__file__, str(library), json.dumps(plugin.passes)]
+    # Run as a script, the trial would find its neighbours before the modules that it means.
+    start = f"import runpy; runpy.run_path({trial.__file__!r}, run_name='__main__')"
+    command = [sys.executable, "-c", start, str(library), json.dumps(plugin.passes)]
     with tempfile.TemporaryDirectory() as folder:  # MindSpore leaves its dumps where it runs.
         try:
             done = subprocess.run(
