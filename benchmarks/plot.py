@@ -10,11 +10,21 @@ Panels = dict[str, dict[str, float]]
 """For each title, each rival's figure."""
 
 
-def publish(folder: Path, name: str, machine: str, model: str, panels: Panels) -> None:
+def publish(
+    folder: Path,
+    name: str,
+    machine: str,
+    model: str,
+    panels: Panels,
+    notes: dict[str, str] | None = None,
+) -> None:
+    """notes: what to write after a rival's figure."""
     record = folder / "model.json"
     results = json.loads(record.read_text()) if record.exists() else {}
     rounded = {title: {k: round(v, 2) for k, v in each.items()} for title, each in panels.items()}
     results[name] = {"machine": machine, "model": model, "panels": rounded}
+    if notes:
+        results[name]["notes"] = notes
     folder.mkdir(parents=True, exist_ok=True)
     record.write_text(json.dumps(results, indent=2) + "\n")
     draw(results, folder / "model.svg")
@@ -31,11 +41,13 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes = figure.add_subplot(lines, 2, number)
         colours = ["#1f6feb" if name.startswith("opforge") else "#8b949e" for name in values]
         bars = axes.barh(list(values), list(values.values()), color=colours)
-        axes.bar_label(bars, fmt="%.3g", padding=3)
+        notes = part.get("notes", {})
+        labels = [f"{v:.3g}" + (f" in {notes[k]}" if k in notes else "") for k, v in values.items()]
+        axes.bar_label(bars, labels, padding=3)
         axes.set_title(title, loc="left", fontsize=11)
         axes.set_xlabel(f"{part['model']}\n{part['machine']}", loc="left", fontsize=8, color="gray")
         axes.invert_yaxis()
-        axes.margins(x=0.15)
+        axes.margins(x=0.45 if notes else 0.15)
         axes.set_xticks([])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opforge"}):
