@@ -28,6 +28,23 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0.")
 
 
+@pytest.fixture(params=["short", "long"])
+def any_prompt(request, monkeypatch):
+    """Has a prompt run as a short one, in the decoder, and then as a long one, in the model."""
+    if request.param == "long":
+        monkeypatch.setattr(prompt, "_MOST_SCORES", 0)
+
+
+@pytest.mark.parametrize(("length", "in_the_model"), [(40, False), (300, True)])
+def test_only_a_long_prompt_runs_the_models_own_layers(length, in_the_model, device):
+    rivals = Rivals("llama", device)
+    ids = torch.arange(length, device=device)[None] % VOCABULARY
+    with opforge.trace() as calls:
+        rivals.agree(input_ids=ids, attention_mask=torch.ones_like(ids), **EVERYTHING)
+    assert ("swiglu" in {call.op for call in calls}) == in_the_model
+
+
+@pytest.mark.usefixtures("any_prompt")
 @pytest.mark.parametrize("family", FUSED)
 def test_greedy_tokens_logits_and_cache_are_the_stock_models(family, device):
     rivals = Rivals(family, device)
@@ -48,6 +65,7 @@ def test_logits_in_16_bits_are_as_close_to_float32_as_the_stock_models(family, d
     assert 0 < ours <= 1.2 * theirs
 
 
+@pytest.mark.usefixtures("any_prompt")
 @pytest.mark.parametrize("length", [40, 300])
 def test_a_16_bit_prompt_on_a_cpu_without_instructions_for_it(length, monkeypatch):
     monkeypatch.setattr(prompt, "has_tuned_gemm", lambda dtype: False)
@@ -93,6 +111,7 @@ def test_a_repetition_penalty_counts_the_prompt_and_new_tokens(device):
         {"cache_implementation": "static", "disable_compile": True},
         {"cache_implementation": "static", "disable_compile": True, **EVERYTHING},
         {"position_ids": torch.arange(11).clamp(min=4)[None] - 4},
+        {"position_ids": torch.tensor([[0, 1, 2, 3, 4, 5, 6, 0, 1, 2, 3]])},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
     ],
     ids=lambda options: ",".join(options),
@@ -223,7 +242,7 @@ def test_users_processors_and_criteria_see_what_they_would(eos_token_id, device)
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
 @pytest.mark.parametrize("kind", ["dynamic", "unconfigured", "static", "returned"])
-def test_a_cache_carries_a_conversation_over_turns(family, kind, device):
+def test_a_cache_carries_a_conversation_over_turns(family, kind, device, any_prompt):
     rivals, results = Rivals(family, device), []
     for model in rivals:
         cache = {

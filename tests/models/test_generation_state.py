@@ -102,7 +102,7 @@ def test_a_call_keeps_its_weights_if_the_model_is_moved_meanwhile(device):
 def test_a_policy_can_choose_an_implementation_in_python():
     """In another process, since a registration lasts."""
     done = python(IN_PYTHON, "cpu", cwd=REPOSITORY)
-    assert done.stdout.split() == ["22"]
+    assert done.stdout.split() == ["24"]
 
 
 def test_calls_of_other_shapes_and_modes_follow_each_other(device):
@@ -254,5 +254,5 @@ def test_another_thread_can_draw_and_allocate_during_a_capture(monkeypatch):
 @pytest.mark.gpu
 def test_an_implementation_that_cannot_be_captured_runs_without_a_graph():
     done = python(IN_PYTHON, "cuda", cwd=REPOSITORY)
-    assert done.stdout.split() == ["22"]
+    assert done.stdout.split() == ["24"]
     assert done.stderr.count("runs without a CUDA graph") == 1

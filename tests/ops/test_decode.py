@@ -103,6 +103,26 @@ def test_rope_cache_is_a_norm_then_rope_then_a_write(interleaved, random, device
     torch.testing.assert_close(caches, expected)
 
 
+@pytest.mark.parametrize(("capacity", "first"), [(12, 3), (1500, 1300)])
+def test_several_tokens_at_once_are_the_same_as_one_at_a_time(capacity, first, random, device):
+    qkv, tables, caches = random(2, 5, 8 * 16), random(2, 9, 16), random(2, 2, 2, capacity, 16)
+    starts = torch.tensor([0, first + 2], device=device)
+    positions = torch.arange(10, device=device).view(2, 5)
+
+    def attend(caches, qkv, positions, token):
+        slot = torch.tensor([first + token], device=device)
+        q = ops.rope_cache(qkv, *caches, slot, positions, *tables)
+        return ops.decode_attention(q, *caches, starts, slot, 0.3, capacity - 6)
+
+    in_turn = caches.clone()
+    expected = torch.stack([attend(in_turn, qkv[:, t], positions[:, t], t) for t in range(5)], 1)
+
+    got = attend(caches, qkv.flatten(0, 1), positions.flatten(), 0)
+
+    torch.testing.assert_close(got, expected.flatten(0, 1))
+    assert torch.equal(caches, in_turn)
+
+
 @pytest.mark.parametrize("slot", [-1, 5, 2**40])
 def test_a_slot_out_of_range_writes_nothing(slot, random, device):
     caches, index = random(4, 1, 1, 5, 8), torch.tensor([slot], device=device)

@@ -54,7 +54,7 @@ def load(cache: Any, buffers: Buffers, length: int) -> None:
             buffer.narrow(2, length - held, held).copy_(source.narrow(2, 0, held))
 
 
-def extend(cache: Any, buffers: Buffers, start: int, stop: int) -> None:
-    if stop > start:
+def extend(cache: Any, buffers: Buffers, stop: int) -> None:
+    if stop > (start := int(cache.get_seq_length())):
         for index, (keys, values) in enumerate(buffers):
             cache.update(keys[:, :, start:stop], values[:, :, start:stop], index)

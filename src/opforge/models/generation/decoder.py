@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opforge import ops
-from opforge.models.generation import caches, graphs
+from opforge.models.generation import caches, graphs, prompt
 from opforge.models.generation.architecture import Architecture
 from opforge.models.generation.kernels import Rehearsal
 from opforge.models.generation.products import Matrices
@@ -26,12 +26,15 @@ class Decoder:
     def __init__(
         self,
         architecture: Architecture,
+        originals: list[Matrices],
         matrices: list[Matrices],
         pool: Pool,
         request: Request,
         final_length: int,
     ) -> None:
-        self._architecture, self._matrices, self._pool = architecture, matrices, pool
+        """The prompt reads `originals`, and new tokens read `matrices`."""
+        self._architecture, self._pool = architecture, pool
+        self._originals, self._matrices = originals, matrices
         self._layout = Layout.of(architecture, len(request.ids))
         self.device = self._layout.device
         self._length, self._final_length = request.length, final_length
@@ -44,13 +47,21 @@ class Decoder:
     def buffers(self) -> caches.Buffers:
         return self._workspace.buffers
 
-    def start(self, cache: Any, request: Request) -> None:
-        """Take over from the prompt."""
-        workspace = self._workspace
-        caches.load(cache, workspace.buffers, request.length)
-        workspace.starts.copy_(torch.tensor(request.starts, device="cpu"), non_blocking=True)
-        counters = torch.tensor([*request.positions, request.length], device="cpu")
-        workspace.counters.copy_(counters, non_blocking=True)
+    def start(self, model: Any, request: Request) -> torch.Tensor:
+        """Run the prompt. Gives the float32 logits that follow it."""
+        space = self._workspace
+        _send(request.starts, space.starts)
+        if (positions := prompt.short_positions(self._architecture, request)) is None:
+            logits, cache = prompt.prefill(model, request)
+            caches.load(cache, space.buffers, request.length)
+        else:
+            if request.cached:
+                caches.load(request.cache, space.buffers, request.cached)
+            _send([request.cached], space.slot)
+            tokens = request.ids[:, -positions.shape[1] :].to(self.device)
+            logits = self._step.run_prompt(ops, self._originals, tokens, positions.to(self.device))
+        _send([*request.positions, request.length], space.counters)
+        return logits
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         """The logits that follow these tokens. They last until the next step."""
@@ -101,3 +112,7 @@ class Decoder:
         new.starts.copy_(old.starts)
         new.counters.copy_(old.counters)
         graphs.wait(self.device)  # The old graph is freed on return.
+
+
+def _send(numbers: list[int], target: torch.Tensor) -> None:
+    target.copy_(torch.tensor(numbers, device="cpu"), non_blocking=True)

@@ -14,7 +14,7 @@ from opforge.models.generation.decoder import Decoder
 from opforge.models.generation.kernels import OPERATORS
 from opforge.models.generation.outcome import Unserved
 from opforge.models.generation.patches import longest_sequence
-from opforge.models.generation.products import own_matrices, products
+from opforge.models.generation.products import layer_weights, own_matrices
 from opforge.models.generation.recognition import Recogniser
 from opforge.models.generation.request import Request, read
 from opforge.models.generation.stopping import Stopping
@@ -69,11 +69,11 @@ class Engine:
         final_length = request.length + stopping.most_tokens - 1
         _require_within_limits(model, architecture, request, final_length)
 
-        matrices = own_matrices(architecture)
+        matrices = originals = own_matrices(architecture)
         if self._copies:
             with self._lock:
-                matrices = self._copies.of(matrices)
-        decoder = Decoder(architecture, matrices, self._pool, request, final_length)
+                matrices = self._copies.of(originals)
+        decoder = Decoder(architecture, originals, matrices, self._pool, request, final_length)
         vocabulary = len(architecture.head.weight)
         chooser = Chooser(logits_processor, generation_config, ids, vocabulary, device)
         return functools.partial(
@@ -104,6 +104,5 @@ def _require_within_limits(
     if final_length > limit:
         raise Unserved(f"the model changes its rotary tables past {limit} positions")
     rows = len(request.ids)
-    layer = sum(each.weight.numel() for group in products(architecture)[:4] for each in group)
-    if rows > max(_FEW_ROWS, _MOST_PRODUCTS // layer):
+    if rows > max(_FEW_ROWS, _MOST_PRODUCTS // layer_weights(architecture)):
         raise Unserved(f"a batch of {rows} is too large for the few-row products")

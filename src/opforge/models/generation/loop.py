@@ -9,7 +9,6 @@ from opforge.models.generation import caches
 from opforge.models.generation.choice import Chooser
 from opforge.models.generation.decoder import Decoder
 from opforge.models.generation.graphs import Mailbox
-from opforge.models.generation.prompt import prefill
 from opforge.models.generation.request import Request
 from opforge.models.generation.stopping import Stopping
 
@@ -30,10 +29,7 @@ def generate(
     shows_ids = bool(chooser.processors or stopping.criteria)
     mailbox = Mailbox(len(ids), decoder.device)
 
-    logits, cache = prefill(model, request)
-    decoder.start(cache, request)
-    del cache
-
+    logits = decoder.start(model, request)
     new: list[list[int]] = []
     while True:
         scores = logits
@@ -63,7 +59,7 @@ def generate(
             logits = decoder.step(tokens)
 
     if request.cache_is_seen:  # As in the stock loop, it lacks the last token.
-        caches.extend(request.cache, decoder.buffers, request.length, request.length + len(new) - 1)
+        caches.extend(request.cache, decoder.buffers, request.length + len(new) - 1)
     sequences = torch.cat([request.ids, torch.tensor(new, device=ids.device).T], dim=1)
     decoder.finish()
     if streamer is not None:

@@ -24,6 +24,10 @@ def products(architecture: Architecture) -> list[tuple[Linear, ...]]:
     return [*found, (architecture.head,)]
 
 
+def layer_weights(architecture: Architecture) -> int:
+    return sum(each.weight.numel() for group in products(architecture)[:4] for each in group)
+
+
 def own_matrices(architecture: Architecture) -> list[Matrices]:
     return [
         Matrices(tuple(each.weight.detach() for each in group)) for group in products(architecture)

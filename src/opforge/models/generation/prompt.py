@@ -1,4 +1,4 @@
-"""Runs the prompt through the model's own forward."""
+"""A short prompt is left to the decoder's operators. Others go through the model's own forward."""
 
 import contextlib
 import threading
@@ -11,12 +11,45 @@ from torch.overrides import TorchFunctionMode
 
 from opforge import ops
 from opforge.models.generation import caches
+from opforge.models.generation.architecture import Architecture
+from opforge.models.generation.products import layer_weights
 from opforge.models.generation.request import Request
 from opforge.ops.products_cpu import has_tuned_gemm
 from opforge.runtime import scope
 
 _MOST_ROWS = 256
 """Past this, converting a weight to float32 for a matrix library wins (measured on AVX2)."""
+_MOST_SCORES = 2**18
+"""Rows times the tokens before them. Each row reads the cache by itself."""
+_MOST_GPU_PRODUCTS, _MOST_CPU_PRODUCTS = 8 * 10**9, 2 * 10**8
+"""Rows times a layer's weights. Past this, a matrix library is worth the model's own Python."""
+
+
+def short_positions(architecture: Architecture, request: Request) -> torch.Tensor | None:
+    """The rotary positions [rows, tokens] of a prompt that the decoder should run, or None."""
+    count = request.length - request.cached
+    rows, weight = len(request.ids) * count, architecture.embedding
+    if weight.device.type != "cpu":
+        most = _MOST_GPU_PRODUCTS // layer_weights(architecture)
+    elif has_tuned_gemm(weight.dtype):
+        most = _MOST_CPU_PRODUCTS // layer_weights(architecture)
+    else:
+        most = _MOST_ROWS
+    if (
+        rows > min(most, _MOST_ROWS, _MOST_SCORES // request.length)
+        or request.inputs.get("inputs_embeds") is not None
+    ):
+        return None
+    back = torch.arange(-count, 0, device="cpu")
+    positions = torch.tensor(request.positions, device="cpu")[:, None] + back
+    if (given := request.inputs.get("position_ids")) is None:
+        return positions
+    if given.shape[1] < count:
+        return None
+    # Positions that jump may stand for packed sequences, which have a mask of their own.
+    given = given[:, -count:].to(positions).expand_as(positions)
+    is_padding = request.length + back < torch.tensor(request.starts, device="cpu")[:, None]
+    return given if (is_padding | (given == positions) & (given >= 0)).all() else None
 
 
 def prefill(model: Any, request: Request) -> tuple[torch.Tensor, Any]:

@@ -22,6 +22,8 @@ class Request:
     """Which of the inputs is the cache. It differs between releases of transformers."""
     cache_is_seen: bool
     """Whether the caller passed the cache in, or gets it back."""
+    cached: int
+    """How many tokens the cache holds before the prompt."""
     length: int
     """How many tokens the cache holds after the prompt, padding included."""
     starts: list[int]
@@ -47,13 +49,15 @@ def read(ids: torch.Tensor, config: Any, inputs: dict[str, Any], given: Collecti
     if ids.ndim != 2 or not len(ids):
         raise Unserved("the prompt is not a batch of sequences")
     cache, rows = inputs[cache_name], len(ids)
-    length = _length(ids, config, inputs, int(cache.get_seq_length()))
+    cached = int(cache.get_seq_length())
+    length = _length(ids, config, inputs, cached)
     return Request(
         ids,
         config,
         inputs,
         cache_name,
         bool(config.return_dict_in_generate) or any(value is cache for value in given),
+        cached,
         length,
         _starts(inputs.get("attention_mask"), rows),
         _positions(inputs.get("position_ids"), rows, length),

@@ -1,4 +1,4 @@
-"""One token through the whole model, in six operators a layer."""
+"""One token, or a short prompt, through the whole model, in six operators a layer."""
 
 import functools
 import itertools
@@ -17,6 +17,7 @@ Arguments = tuple[Any, ...]
 
 class _Layer(NamedTuple):
     qkv: Arguments
+    cache: Arguments
     rope: Arguments
     attention: Arguments
     out: Arguments
@@ -24,6 +25,12 @@ class _Layer(NamedTuple):
     gated: Arguments
     down: Arguments
     after_mlp: Arguments | None
+
+
+class _Weights(NamedTuple):
+    source: list[Matrices]
+    layers: tuple[_Layer, ...]
+    head: Arguments
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:
@@ -46,17 +53,9 @@ class Step:
             (keep(("cos", index), cos), keep(("sin", index), sin))
             for index, (cos, sin) in enumerate(architecture.rotary(count))
         ]
-        *rest, head = (
-            (*each.weights, self._bias(index, group), each.scales)
-            for index, (group, each) in enumerate(
-                zip(products(architecture), matrices, strict=True)
-            )
-        )
-        self._layers = tuple(
-            self._layer(layer, workspace.buffers[index], *rest[4 * index : 4 * index + 4])
-            for index, layer in enumerate(architecture.layers)
-        )
-        self._head = (*_single(head), None, *_norm(architecture.norm), torch.float32)
+        self._architecture = architecture
+        self._biases = [self._bias(*each) for each in enumerate(products(architecture))]
+        self._weights = self._arguments(matrices)
         self._embedding, self._soft_cap = architecture.embedding.detach(), architecture.soft_cap
         scale = architecture.embedding_scale
         self._scale = None if scale is None else keep("scale", scale)
@@ -66,36 +65,77 @@ class Step:
 
         PyTorch's own functions work in place and go through `do`, so that they can be recorded.
         """
+        space, weights = self._workspace, self._weights
+        x = self._hidden(ops, do, weights, space.tokens, space.positions)
+        logits = self._logits(ops, do, weights, x)
+        do(space.counters.add_, 1)
+        return logits
+
+    def run_prompt(
+        self, ops: Any, matrices: list[Matrices], tokens: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        """The logits that follow tokens [rows, count], which are cached from the slot on."""
+        weights = self._weights if matrices is self._weights.source else self._arguments(matrices)
+        x = self._hidden(ops, _call, weights, tokens.flatten(), positions.flatten())
+        return self._logits(ops, _call, weights, x.unflatten(0, tokens.shape)[:, -1].contiguous())
+
+    def _hidden(
+        self,
+        ops: Any,
+        do: Callable[..., Any],
+        weights: _Weights,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+    ) -> torch.Tensor:
         linear, gated_linear = ops.decode_linear, ops.decode_gated_linear
         rope_cache, attend = ops.rope_cache, ops.decode_attention
-        tokens = self._workspace.tokens
         x = self._embedding.new_empty(len(tokens), self._embedding.shape[1])
         do(functools.partial(torch.index_select, out=x), self._embedding, 0, tokens)
         if self._scale is not None:
             do(x.mul_, self._scale)
-        for qkv, rope, attention, out, after_attention, gated, down, after_mlp in self._layers:
-            y = attend(rope_cache(linear(x, *qkv), *rope), *attention).flatten(1)
-            if after_attention is None:
-                x = linear(y, *out, x)
+        for layer in weights.layers:
+            q = rope_cache(linear(x, *layer.qkv), *layer.cache, positions, *layer.rope)
+            y = attend(q, *layer.attention).flatten(1)
+            if layer.after_attention is None:
+                x = linear(y, *layer.out, x)
             else:
-                x = do(ops.rms_norm(linear(y, *out), *after_attention).add_, x)
-            y = gated_linear(x, *gated)
-            if after_mlp is None:
-                x = linear(y, *down, x)
+                x = do(ops.rms_norm(linear(y, *layer.out), *layer.after_attention).add_, x)
+            y = gated_linear(x, *layer.gated)
+            if layer.after_mlp is None:
+                x = linear(y, *layer.down, x)
             else:
-                x = do(ops.rms_norm(linear(y, *down), *after_mlp).add_, x)
-        logits: torch.Tensor = linear(x, *self._head)
+                x = do(ops.rms_norm(linear(y, *layer.down), *layer.after_mlp).add_, x)
+        return x
+
+    def _logits(
+        self, ops: Any, do: Callable[..., Any], weights: _Weights, x: torch.Tensor
+    ) -> torch.Tensor:
+        logits: torch.Tensor = ops.decode_linear(x, *weights.head)
         if self._soft_cap is not None:
             do(logits.div_, self._soft_cap)
             do(logits.tanh_)
             do(logits.mul_, self._soft_cap)
-        do(self._workspace.counters.add_, 1)
         return logits
 
     def key(self) -> list[Any]:
         """Every address and number that a graph of this step would hold."""
         ends = (self._embedding, self._scale, self._soft_cap)
-        return list(map(_addresses, itertools.chain((ends, self._head), *self._layers)))
+        _, layers, head = self._weights
+        return list(map(_addresses, itertools.chain((ends, head), *layers)))
+
+    def _arguments(self, matrices: list[Matrices]) -> _Weights:
+        *rest, head = (
+            (*each.weights, bias, each.scales)
+            for each, bias in zip(matrices, self._biases, strict=True)
+        )
+        architecture, buffers = self._architecture, self._workspace.buffers
+        layers = tuple(
+            self._layer(layer, buffers[index], *rest[4 * index : 4 * index + 4])
+            for index, layer in enumerate(architecture.layers)
+        )
+        return _Weights(
+            matrices, layers, (*_single(head), None, *_norm(architecture.norm), torch.float32)
+        )
 
     def _bias(self, index: int, group: tuple[Linear, ...]) -> torch.Tensor | None:
         if all(each.bias is None for each in group):
@@ -118,7 +158,8 @@ class Step:
             norms = (attention.q_norm.weight.detach(), *_norm(attention.k_norm))
         return _Layer(
             (*qkv, None, *_norm(layer.before_attention)),
-            (*cache, space.slot, space.positions, *tables, *norms, attention.interleaved),
+            (*cache, space.slot),
+            (*tables, *norms, attention.interleaved),
             (
                 *cache,
                 space.starts,

@@ -118,14 +118,16 @@ static void merge(Matrix<float> parts, int64_t size) {
   }
 }
 
-// The places [begin, end) that a row attends to.
+// The places [begin, end) of its sequence that a row attends to.
 struct Live {
-  int64_t begin, end;
+  int64_t sequence, begin, end;
 
   Live(const Args& args, int64_t row) {
-    const int64_t slot = *args.slot.data<int64_t>(), capacity = args.k_cache.size(2);
+    const int64_t tokens = args.q.size(0) / args.k_cache.size(0), capacity = args.k_cache.size(2);
+    const int64_t slot = *args.slot.data<int64_t>() + row % tokens;
+    sequence = row / tokens;
     end = opforge::clamp(slot, -1, capacity - 1) + 1;
-    begin = opforge::clamp(args.starts.data<int64_t>()[row], 0, end);
+    begin = opforge::clamp(args.starts.data<int64_t>()[sequence], 0, end);
     if (args.window && slot >= *args.window) {
       begin = opforge::clamp(slot - *args.window + 1, begin, end);
     }
@@ -139,7 +141,7 @@ struct DecodeAttention {
 
   Status plan(const Args& args, Plan& plan) {
     // Equal shares for every thread, unless there are heads enough for that without splitting.
-    const int64_t kv_heads = args.k_cache.size(0) * args.k_cache.size(1);
+    const int64_t kv_heads = args.q.size(0) * args.k_cache.size(1);
     most_splits = 1;
     while (kv_heads * most_splits % plan.threads() && kv_heads * most_splits < 8 * plan.threads()) {
       ++most_splits;
@@ -178,8 +180,8 @@ struct DecodeAttention {
         const int64_t length = live.end - live.begin;
         live.end = live.begin + length * (split + 1) / splits;
         live.begin += length * split / splits;
-        attend(args, queries.slice(first, shared), cached(args.k_cache, row, group, live),
-               cached(args.v_cache, row, group, live),
+        attend(args, queries.slice(first, shared), cached(args.k_cache, group, live),
+               cached(args.v_cache, group, live),
                results.slice(split * queries.rows + first, shared));
       }
     };
@@ -193,8 +195,8 @@ struct DecodeAttention {
     return ok;
   }
 
-  static Matrix<const T> cached(const Input& cache, int64_t row, int64_t group, Live live) {
-    const T* head = cache.data<T>() + row * cache.stride(0) + group * cache.stride(1);
+  static Matrix<const T> cached(const Input& cache, int64_t group, Live live) {
+    const T* head = cache.data<T>() + live.sequence * cache.stride(0) + group * cache.stride(1);
     return {head + live.begin * cache.stride(2), live.end - live.begin, cache.stride(2)};
   }
 

@@ -32,7 +32,8 @@ struct Attention {
   float*
       partial;  // [R, H, splits, D + 2]: the weighted values, the top score and the weights' sum.
   int64_t capacity, window;
-  int groups, heads_per_group, blocks_per_group, size, lanes, splits, least_split, prefetch_bytes;
+  int tokens, groups, heads_per_group, blocks_per_group, size, lanes, splits, least_split,
+      prefetch_bytes;
   float scale, soft_cap;
 
   __device__ Span span(int64_t start, int64_t last, int split) const {
@@ -107,18 +108,20 @@ __global__ void __launch_bounds__(threads) attend(const Attention<T> p) {
   const int first_in_group = blockIdx.x % p.blocks_per_group * Heads;
   const int heads = clamp(p.heads_per_group - first_in_group, 0, Heads);
   const int64_t first_head = int64_t{group} * p.heads_per_group + first_in_group;
-  const T *k = p.k + group * p.capacity * p.size, *v = p.v + group * p.capacity * p.size;
+  const int sequence = row / p.tokens, token = row % p.tokens;
+  const int64_t cached = (sequence * p.groups + group % p.groups) * p.capacity * p.size;
+  const T *k = p.k + cached, *v = p.v + cached;
   const int column = threadIdx.x % p.lanes * columns, team = threadIdx.x / p.lanes;
   const int teams = threads / p.lanes;
   const bool has_columns = column < p.size;
   if (threadIdx.x < 2 && first_in_group == 0) {
-    const Span likely = p.span(guess(p.starts + row), guess(p.slot), split);
+    const Span likely = p.span(guess(p.starts + sequence), guess(p.slot) + token, split);
     prefetch((threadIdx.x ? v : k) + likely.begin * p.size,
              clamp((likely.end - likely.begin) * p.size * sizeof(T), 0, p.prefetch_bytes));
   }
 
   gpu::wait_for_previous();
-  const int64_t start = p.starts[row], last = *p.slot;
+  const int64_t start = p.starts[sequence], last = *p.slot + token;
   gpu::Packed<T, columns> queries[Heads];
   float tops[Heads], sums[Heads][columns + 1] = {};  // The last is the sum of the weights.
 #pragma unroll
@@ -249,6 +252,7 @@ struct DecodeAttention {
       return plan.decline("takes under 2^30 places and heads");
     }
     p.groups = args.k_cache.size(1), p.capacity = args.k_cache.size(2), p.size = args.q.size(2);
+    p.tokens = args.q.size(0) ? args.q.size(0) / args.k_cache.size(0) : 1;
     p.heads_per_group = args.q.size(1) / p.groups;
     p.window = args.window.value_or(INT64_MAX);
     p.scale = args.scale, p.soft_cap = args.soft_cap.value_or(0);

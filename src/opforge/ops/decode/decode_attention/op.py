@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 from opforge import Tensor, constant, int64, normal, operator, require
 
+from ..cache_contract import check_caches
 from ..dtypes import DTYPES
 
 
@@ -17,23 +18,19 @@ def decode_attention(
     window: int | None = None,
     soft_cap: float | None = None,
 ) -> Tensor:
-    """Attention of one query for each head, q [R, H, D], over caches [R, G, S, D].
+    """Attention of q [R, H, D], T tokens of each of B sequences in turn, over caches [B, G, S, D].
 
-    Row r attends to the places from max(starts[r], slot - window + 1) to slot [1], both included,
-    that the cache has. The others may hold anything, and a row with no place gives zeros. A score s
-    is scale * q . k, and then soft_cap * tanh(s / soft_cap).
+    Token t of sequence b is at place p = slot [1] + t. It attends to the places from
+    max(starts[b], p - window + 1) to p, both included, that the cache has. The others may hold
+    anything, and a row with no place gives zeros. A score s is scale * q . k, and then
+    soft_cap * tanh(s / soft_cap).
     """
     require(q.ndim == 3, "q must be [R, H, D]")
-    require(k_cache.ndim == 4, "k_cache must be [R, G, S, D]")
-    require(v_cache.shape == k_cache.shape, "v_cache must have the shape of k_cache")
-    rows, groups, capacity, size = k_cache.shape
-    require(
-        (q.shape[0] == rows) & (q.shape[2] == size),
-        "q must be [R, H, D], where the caches are [R, G, S, D]",
-    )
-    require((groups > 0) & (capacity > 0) & (size > 0), "the caches' G, S and D must be positive")
+    check_caches(q.shape[0], k_cache, v_cache)
+    batch, groups, _, size = k_cache.shape
+    require(q.shape[2] == size, "q must be [R, H, D], where the caches are [B, G, S, D]")
     require(q.shape[1] % groups == 0, "the caches' heads G must divide the query's heads H")
-    require(starts.shape == (rows,), "starts must be [R]")
+    require(starts.shape == (batch,), "starts must be [B]")
     require(slot.shape == (1,), "slot must be [1]")
     require(window is None or window > 0, "window must be positive, or None")
     require(soft_cap is None or soft_cap > 0, "soft_cap must be positive, or None")
@@ -63,6 +60,7 @@ def samples() -> Iterator[dict[str, Any]]:
     yield _case([0, 35, 41], 40, 9, 1, 45, 128) | {"window": 19, "soft_cap": 2.0}
     yield _case([1], 17, 2, 1, 20, 256)
     yield _case([-2, 2], 9, 2, 2, 6, 21)
+    yield _case([0, 4], 2, 4, 2, 8, 16) | {"q": normal(14, 4, 16), "window": 5}
     yield _case([], 0, 2, 1, 3, 8)
 
 

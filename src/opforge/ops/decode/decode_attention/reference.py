@@ -11,7 +11,10 @@ def decode_attention(
     window: int | None,
     soft_cap: float | None,
 ) -> torch.Tensor:
-    rows, groups, capacity, size = k_cache.shape
+    batch, groups, capacity, size = k_cache.shape
+    rows, tokens = q.shape[0], q.shape[0] // max(batch, 1)
+    slot = (slot + torch.arange(tokens, device=q.device)).repeat(batch)[:, None]
+    k_cache, v_cache, starts = (x.repeat_interleave(tokens, 0) for x in (k_cache, v_cache, starts))
     places = torch.arange(capacity, device=q.device)
     live = (places >= starts[:, None]) & (places <= slot)
     if window is not None:

@@ -37,11 +37,13 @@ struct RopeCache {
 
   static void split(const Args& args, int64_t row, float* scratch) {
     const int64_t heads = args.q.size(1), size = args.q.size(2);
-    const int64_t slot = *args.slot.data<int64_t>(), width = args.cos ? args.cos.size(1) : 0;
+    const int64_t tokens = args.q.size(0) / args.k_cache.size(0);
+    const int64_t slot = *args.slot.data<int64_t>() + row % tokens;
+    const int64_t width = args.cos ? args.cos.size(1) : 0;
     const int64_t stored = slot >= 0 && slot < args.k_cache.size(2) ? args.k_cache.size(1) : 0;
     const T* qkv = args.qkv.data<T>() + row * args.qkv.stride(0);
     const auto place = [=](const opforge::Output& cache, int64_t group) {
-      return cache.data<T>() + row * cache.stride(0) + group * cache.stride(1) +
+      return cache.data<T>() + row / tokens * cache.stride(0) + group * cache.stride(1) +
              slot * cache.stride(2);
     };
 

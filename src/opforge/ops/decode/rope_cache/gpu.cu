@@ -9,7 +9,7 @@ struct Heads {
   const int64_t *slot, *positions;
   T *q, *k_cache, *v_cache;
   int64_t capacity, table_rows;
-  int count, queries, groups, size, rotated;
+  int count, tokens, queries, groups, size, rotated;
   bool interleaved;
   Norm norm;
 };
@@ -32,7 +32,7 @@ __global__ void rotate_and_store(const Heads<T> p) {
   }
 
   gpu::wait_for_previous();
-  const int64_t slot = *p.slot, angles = table_row(p.positions[row]);
+  const int64_t slot = *p.slot + row % p.tokens, angles = table_row(p.positions[row]);
   float squares[1] = {};
   if (p.q_norm_weight || p.k_norm_weight) {
     for (int column = threadIdx.x; column < p.size; column += blockDim.x) {
@@ -46,7 +46,7 @@ __global__ void rotate_and_store(const Heads<T> p) {
   const auto normed = [&](int column) {
     return weight ? p.norm.apply(x[column], factor, weight[column]) : x[column];
   };
-  const int64_t cached = int64_t{row} * p.groups + (head - p.queries) % p.groups;
+  const int64_t cached = int64_t{row / p.tokens} * p.groups + (head - p.queries) % p.groups;
   T* out = is_q ? p.q + (int64_t{row} * p.queries + head) * p.size
                 : (is_v ? p.v_cache : p.k_cache) + (cached * p.capacity + slot) * p.size;
   const int half_way = p.rotated / 2;
@@ -79,6 +79,7 @@ struct RopeCache {
     p.queries = args.q.size(1), p.groups = args.k_cache.size(1);
     p.capacity = args.k_cache.size(2), p.size = args.k_cache.size(3);
     p.count = args.qkv.numel() / p.size;
+    p.tokens = p.count ? args.q.size(0) / args.k_cache.size(0) : 1;
     p.table_rows = args.cos ? args.cos.size(0) : 1, p.rotated = args.cos ? args.cos.size(1) : 0;
     p.interleaved = args.interleaved;
     p.norm = Norm::of(args);

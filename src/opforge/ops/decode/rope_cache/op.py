@@ -13,6 +13,7 @@ from opforge import (
     uniform,
 )
 
+from ..cache_contract import check_caches
 from ..dtypes import DTYPES
 
 
@@ -34,18 +35,18 @@ def rope_cache(
 ) -> Tensor:
     """Split qkv [R, (H + 2G) * D] into heads, rotate q and k, store k and v, and give q [R, H, D].
 
-    k and v go to place slot [1] of the caches [R, G, S, D], or nowhere if that is out of range.
+    The rows are T tokens of each of B sequences in turn. Token t's k and v go to place slot [1] + t
+    of the caches [B, G, S, D], or nowhere if that is out of range.
     A norm weight [D] first applies rms_norm to each head. Then the first W <= D columns rotate, as
     in rope, by row positions[r] of the tables cos and sin [P, W], or by the nearest row there is.
     """
     require(qkv.ndim == 2, "qkv must be [R, (H + 2G) * D]")
-    require(k_cache.ndim == 4, "k_cache must be [R, G, S, D]")
-    require(v_cache.shape == k_cache.shape, "v_cache must have the shape of k_cache")
-    rows, groups, capacity, size = k_cache.shape
-    require((groups > 0) & (capacity > 0) & (size > 0), "the caches' G, S and D must be positive")
+    rows = qkv.shape[0]
+    check_caches(rows, k_cache, v_cache)
+    _, groups, _, size = k_cache.shape
     require(
-        (qkv.shape[0] == rows) & (qkv.shape[1] % size == 0) & (qkv.shape[1] >= 2 * groups * size),
-        "qkv must be [R, (H + 2G) * D], where the caches are [R, G, S, D]",
+        (qkv.shape[1] % size == 0) & (qkv.shape[1] >= 2 * groups * size),
+        "qkv must be [R, (H + 2G) * D], where the caches are [B, G, S, D]",
     )
     require(slot.shape == (1,), "slot must be [1]")
     require(positions.shape == (rows,), "positions must be [R]")
@@ -85,6 +86,9 @@ def samples() -> Iterator[dict[str, Any]]:
     yield _case(3, 3, 1, 37, 10, norm=True) | {"interleaved": True, "eps": 0.5}
     yield _case(2, 1, 1, 80, 32) | {"slot": constant([5]), "positions": constant([-1, 9])}
     yield _case(1, 2, 2, 7, None) | {"slot": constant([0])}
+    for slot in (-1, 3):  # Three tokens of each sequence, of which one is out of range.
+        tokens = {"qkv": normal(6, 96), "positions": integers(6, high=9), "slot": constant([slot])}
+        yield _case(2, 2, 2, 16, 16) | tokens
     yield _case(0, 2, 1, 8, 8)
 
 

@@ -19,8 +19,8 @@ def rope_cache(
     round_first: bool,
     interleaved: bool,
 ) -> torch.Tensor:
-    rows, groups, capacity, size = k_cache.shape
-    heads = qkv.shape[1] // size
+    batch, groups, capacity, size = k_cache.shape
+    rows, heads = qkv.shape[0], qkv.shape[1] // size
     q, k, v = qkv.reshape(rows, heads, size).split([heads - 2 * groups, groups, groups], dim=1)
 
     def prepare(x: torch.Tensor, norm_weight: torch.Tensor | None) -> torch.Tensor:
@@ -33,7 +33,11 @@ def rope_cache(
             lambda x: x * cos[at] + quarter_turn(x, interleaved) * sin[at], x, cos.shape[1]
         )
 
-    place = slot.clamp(0, capacity - 1)
+    tokens = rows // max(batch, 1)
+    # Tokens beyond an end of the cache write there once more what belongs there.
+    places = (slot + torch.arange(tokens, device=slot.device)).clamp(0, capacity - 1)
+    token = (places - slot).clamp(0, tokens - 1)
     for cache, new in ((k_cache, prepare(k, k_norm_weight)), (v_cache, v)):
-        cache[:, :, place] = torch.where(place == slot, new[:, :, None], cache[:, :, place])
+        new = new.reshape(batch, tokens, groups, size).transpose(1, 2)[:, :, token]
+        cache[:, :, places] = new.where((slot + token == places)[:, None], cache[:, :, places])
     return prepare(q, q_norm_weight).contiguous()
