@@ -1,73 +1,29 @@
-"""The three matrix products of linear layers that read one input: the seam for other arithmetic.
-
-Every tensor here is a matrix of one dtype, with autocast off. x is [tokens, in], each weight is
-[out, in], and each result or its gradient is [tokens, out].
-"""
+"""The seam at which other arithmetic, such as FP8, takes over the products of linear layers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
-import torch
 from torch import Tensor
 
-Kept = Sequence[Tensor | None]
-
 ATTRIBUTE = "_opforge_products"
-"""Where a torch.nn.Linear holds its Products, if they are not the usual ones."""
+"""Where a torch.nn.Linear holds its Products, in its __dict__. Most have none."""
 
 
-class Products:
-    """In the tensors' own dtype. It holds no state: what the backward pass needs goes in `kept`."""
+class Products(Protocol):
+    """Differentiable functions, which give None for a call that is to run as usual.
 
-    needs_input = True
-    """Whether weight_gradients reads x. If not, x is neither kept nor computed again for it."""
+    x is [..., in]. The weights and biases are the layers' own, and autocast may be on.
+    """
 
-    def forward(
-        self,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        onto: Sequence[Tensor | None],
-        needs_input_gradient: bool,
-        needs_weight_gradients: bool,
-    ) -> tuple[Sequence[Tensor], Kept]:
-        """onto + x @ weight.T for each weight, and what to keep.
+    def linears(
+        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    ) -> Sequence[Tensor] | None:
+        """The results of one layer, or of several that read x, as the queries, keys and values."""
 
-        Each of onto is None, a bias [out], or a matrix that may be overwritten.
+    def mlp(
+        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], kind: str
+    ) -> Tensor | None:
+        """down(activation(gate(x)) * up(x)), given the layers in the order gate, up, down.
+
+        kind is "silu", or GELU's approximation: "tanh" or "none".
         """
-        return [product(x, w.T, start) for w, start in zip(weights, onto, strict=True)], ()
-
-    def prepare(self, grads: Sequence[Tensor], kept: Kept) -> Any:
-        """The results' gradients, in the form that both methods below are given."""
-        return grads
-
-    def input_gradient(
-        self, grads: Any, weights: Sequence[Tensor], kept: Kept, onto: Tensor | None
-    ) -> Tensor:
-        """onto + the sum of grad @ weight. onto may be overwritten."""
-        for grad, weight in zip(grads, weights, strict=True):
-            onto = product(grad, weight, onto)
-        assert onto is not None
-        return onto
-
-    def weight_gradients(
-        self, grads: Any, x: Any, kept: Kept, needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        """grad.T @ x for each weight that needs it."""
-        return [grad.T @ x if need else None for grad, need in zip(grads, needed, strict=True)]
-
-
-USUAL = Products()
-
-
-def products_of(linear: torch.nn.Module) -> Products:
-    products: Products = vars(linear).get(ATTRIBUTE, USUAL)
-    return products
-
-
-def product(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-    """onto + a @ b. The product adds to a matrix in place, so the sum takes no pass of its own."""
-    if onto is None:
-        return a @ b
-    if onto.ndim == 1 or torch.is_grad_enabled():
-        return torch.addmm(onto, a, b)
-    return torch.addmm(onto, a, b, out=onto)  # FlopCounterMode does not count addmm_.
