@@ -85,11 +85,10 @@ def test_a_probe_that_always_fails_does_not_come_before_the_real_cause():
     assert kinds(log) == ["unsupported-gpu-arch"]
 
 
-def test_a_warning_explains_a_failure_that_nothing_else_does():
+def test_a_warning_is_not_taken_for_the_cause_of_another_failure():
     warning = "setup.py:95: UserWarning: mamba was requested, but nvcc was not found.\n"
     assert kinds(warning) == []
-    failure = "NameError: name 'bare_metal_version' is not defined\n"
-    assert kinds(warning + failure)[0] == "toolkit-not-found"
+    assert kinds(warning + "KeyError: 'version'\n") == ["unknown"]
 
 
 def test_a_header_under_an_empty_vendored_folder_is_a_missing_submodule():

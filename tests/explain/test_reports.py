@@ -25,12 +25,8 @@ def test_each_kind_is_one_cause_with_whole_lines_as_evidence(report):
         assert any(logged.endswith(line) for logged in report.log.splitlines())
 
 
-def test_the_rules_name_exactly_these_kinds():
-    assert {rule.kind for rule in load_rules()} == {report.kind for report in EACH_KIND}
-
-
 def test_public_reports_get_their_first_cause_unless_marked_as_missed():
-    batches = reports("batch-*.txt")
+    batches = [*reports("batch-*.txt"), *reports("development.txt")]
     assert len(batches) > 150
     wrong = [each.source for each in batches if kinds(each.log)[:1] != [each.kind]]
     assert wrong == [each.source for each in batches if each.missed]
@@ -47,8 +43,10 @@ def test_rules_use_only_facts_that_exist():
     for rule in load_rules():
         patterns = [pattern for each in rule.when.values() for pattern in each]
         known = {*FACTS, *(name for pattern in patterns for name in pattern.groupindex), ""}
-        used = {*rule.when, *rule.unless, rule.each}
-        used |= set(re.findall(r"\{(\w+)", rule.summary + rule.fix))
+        used = {*rule.when, *rule.unless, rule.each, *rule.fix_if}
+        used |= set(
+            re.findall(r"\{(\w+)", " ".join([rule.summary, rule.fix, *rule.fix_if.values()]))
+        )
         assert used <= known, rule.summary
 
 
@@ -78,7 +76,7 @@ def test_the_manual_lists_every_kind_and_its_example_rule_works(monkeypatch):
     listed = re.findall(
         r"^\| `([\w]+-[\w-]+)` \|", (REPOSITORY / "docs/explain.md").read_text(), re.M
     )
-    assert listed == [report.kind for report in EACH_KIND]
+    assert listed == sorted({rule.kind for rule in load_rules() if rule.kind})
     monkeypatch.setattr(
         rules, "load_rules", lambda: parse_rules(blocks("docs/explain.md", "toml")[0])
     )

@@ -83,6 +83,7 @@ class _Reader:
         self._flooded = budget.skipped - skipped_before > _FLOOD
 
     def _examine(self, diagnostic: Diagnostic) -> Group | None:
+        diagnostic = diagnostic.exception or diagnostic
         continuation = self._continuations.get(diagnostic.job, [])
         if diagnostic.line in continuation:
             continuation.remove(diagnostic.line)
@@ -90,6 +91,8 @@ class _Reader:
         if diagnostic.severity is Severity.NONE:
             return None
         match = first_match(Facts(diagnostic, self.log_start))
+        if match and not match.rule.kind:
+            return None
         if match or diagnostic.severity is not Severity.PLAIN:
             self._continuations[diagnostic.job] = list(diagnostic.body)
         return self.causes.add(diagnostic, match)

@@ -40,6 +40,8 @@ class Group:
     where: str
     compiled: bool
     """Its first error has a place in a source file."""
+    only_echo: bool
+    """Its first line says that a step failed, but not why."""
     count: int = 0
     evidence: list[str] = field(default_factory=list)
     units: set[str] = field(default_factory=set)
@@ -49,8 +51,8 @@ class Group:
 
     @classmethod
     def starting_with(cls, diagnostic: Diagnostic, match: Match | None) -> "Group":
-        compiled = diagnostic.place is not None
-        return cls(match, [_excerpt(diagnostic)], _where(diagnostic), compiled)
+        compiled, only_echo = diagnostic.place is not None, diagnostic.severity is Severity.ECHO
+        return cls(match, [_excerpt(diagnostic)], _where(diagnostic), compiled, only_echo)
 
     def add(self, diagnostic: Diagnostic, unit: str = "") -> "Group":
         self.count += 1
@@ -83,7 +85,7 @@ class Group:
 
     def cause(self) -> Cause:
         if match := self.match:
-            advice = match.rule.kind, match.fill(match.rule.summary), match.fill(match.rule.fix)
+            advice = match.rule.kind, match.fill(match.rule.summary), match.fix
         else:
             advice = "unknown", *_no_advice(self)
         own_code = bool(self.own_places) if self.compiled else None
@@ -102,7 +104,7 @@ class Causes:
         self._units: dict[str, str] = {}
         self._stray: Group | None = None
         self._echo: Group | None = None
-        self._warnings: list[Group] = []
+        self._warning: Group | None = None
         self._marked = False
 
     def add(self, diagnostic: Diagnostic, match: Match | None) -> Group | None:
@@ -113,11 +115,11 @@ class Causes:
             self._echo = self._echo or Group.starting_with(diagnostic, None).add(diagnostic)
             if match is None or (match.rule.symptom and self._groups):
                 return None
-        if severity is Severity.WARNING or (match and match.rule.in_doubt(severity)):
-            if match and len(self._warnings) < MAX_CAUSES:
-                self._warnings.append(Group.starting_with(diagnostic, match).add(diagnostic))
+        if severity is Severity.WARNING:
+            if match and match.rule.warns and not self._warning:
+                self._warning = Group.starting_with(diagnostic, match).add(diagnostic)
             return None
-        if severity is Severity.PLAIN and match is None:
+        if severity is Severity.PLAIN and match is None and not diagnostic.last_words:
             return None
         self._marked |= severity is Severity.ERROR and not diagnostic.line.endswith("not found")
         unit = self._unit(diagnostic)
@@ -129,13 +131,10 @@ class Causes:
         if ends_well and not self._marked and not self._echo:
             return []  # Only probes complained.
         groups = [*self._groups, *filter(None, [self._stray])]
-        if not self._groups:
-            failed = self._stray or self._echo
-            warned = (
-                each for each in self._warnings if each.match and (failed or each.match.rule.warns)
-            )
-            if warning := next(warned, None):
-                groups.insert(0, warning)
+        if self._warning and not self._groups:
+            groups.append(self._warning)
+        elif self._warning and groups[0].match and groups[0].vague and not groups[0].compiled:
+            groups.insert(0, self._warning)  # A failed import was caught, and this followed.
         return [group.cause() for group in groups or filter(None, [self._echo])]
 
     def _unit(self, diagnostic: Diagnostic) -> str:
@@ -179,7 +178,10 @@ class Causes:
             return self._groups[-1]
         if diagnostic.from_compiler:
             return self._open(diagnostic, None)
-        self._stray = self._stray or Group.starting_with(diagnostic, None)
+        if self._stray is None:
+            self._stray = Group.starting_with(diagnostic, None)
+        elif diagnostic.line not in self._stray.excerpts[0]:
+            self._stray.excerpts[1:] = [_excerpt(diagnostic)]  # Either end may be the decisive one.
         return self._stray
 
     def _origin(self, diagnostic: Diagnostic, unit: str) -> Group | None:
@@ -207,6 +209,8 @@ class Causes:
 
 def _excerpt(diagnostic: Diagnostic) -> list[str]:
     """The message, the source that it quotes, and the user's line that asked for the template."""
+    if diagnostic.severity is Severity.ECHO or " " not in diagnostic.line:
+        return [*diagnostic.lead_up, diagnostic.line, *diagnostic.body[:3]]  # Alone it says little.
     asked = [line for place, line in diagnostic.instantiations.items() if not owner(place.file)]
     return [diagnostic.line, *diagnostic.body[:3], *diagnostic.quote, *asked[:1]]
 
@@ -221,6 +225,8 @@ def _where(diagnostic: Diagnostic) -> str:
 
 
 def _no_advice(group: Group) -> tuple[str, str]:
-    first = " ".join(group.excerpts[0][: 1 if group.compiled else 3])
+    first = " ".join(group.evidence[: 1 if group.compiled else 3])
     summary = f"No rule knows this error: {first if len(first) <= 300 else first[:297] + '...'}"
+    if group.only_echo:
+        return summary, "This says only that a step failed. Save the whole output (pip install -v)."
     return summary, "Start with this error; later ones often follow from it."

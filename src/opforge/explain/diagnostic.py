@@ -62,6 +62,8 @@ _PROGRESS = re.compile(r"\[ *\d+(?:%|/\d+)\] (?!.*(?:error:|: fatal))")
 _GUTTER = re.compile(r"(?:\d+|\+\+\+)? *\|(?![█▏▎▍▌▋▊▉])")
 _CARET = re.compile(r"\|?[ ~]*\^[ ~^]*$")
 _EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
+_QUIET_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z][a-z]\w+(?:: |$)")
+_FAILURE = re.compile(r"(?i)\b(?:fail(?:ed|s)? to|error\b|cannot|could not|unable to|not found)")
 _COMPILER_SAYS = re.compile(
     r"(?:\S*[/-])?(?:\w*cc|\w+\+\+|clang|cc1\w*|ld|ptxas|nvlink)\b[^:]{0,40}:"
 )
@@ -103,6 +105,14 @@ _ECHO = _any(
     r"ERROR: ERROR: Failed to build|error: The build backend returned",
     r"(?:Error: )?Process completed with exit code [1-9]|The command '.* returned a non-zero code",
     r".{0,200}(?:did not run successfully|finished with status 'error'|\.\.\. error$)",
+    r"(?:\w+\.)*\w+(?:Error|Failed): (?:Ninja build failed|Engine (?:core|process) .{0,20}fail"
+    r"|.{0,30}Internal Triton PTX codegen|CalledProcessError|backend='\w+' raised:$"
+    r"|`ptxas` failed)",
+    r"(?:EngineCore|WorkerProc) (?:failed to start|hit an exception|encountered a fatal)",
+    r"error: (?:Cannot build '/nix|builder for|failed to run custom build|could not compile)",
+    r"CRITICAL: Could not load any|Reason: builder failed",
+    r"Call to `.*` failed|The build backend returned",
+    r"ptxas fatal +: Ptx assembly aborted|.{0,100}: Waiting for unfinished",
     r"\*\*\* CMake \w+ failed|ERROR conda|Failed to build ",
 )
 _WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
@@ -119,6 +129,7 @@ _ERROR = _any(
     r".{0,600}: relocation \S+ against",
     r".{0,300}(?:: command not found$|: ERROR: )|(?:/bin/)?sh: \d+: \S+ not found$",
     r".{0,100}(?:\b|::)(?:ERROR|FATAL)(?::| -) |[EF]\d{4} \d\d:|[EF] \S+:\d+\] |E[A-Z]?\d{4,5}: ",
+    r".{0,200}\(core dumped\)|LLVM ERROR: ",
     r"Segmentation fault|terminate called|Error [a-z]+ing |.{0,300}\SERROR: ",
     r"what\(\): |(?:[a-z_]\w*\.)+[A-Z][a-z]+[A-Z]\w+: ",
     r"(?:CUDA|Cuda|HIP|cuda|hip) ?(?:[Ee]rror|failure)\b",
@@ -128,9 +139,10 @@ _ERROR = _any(
 class Diagnostic:
     """What surrounds the line is parsed only when something asks for it."""
 
-    def __init__(self, window: Window, start: int, end: int) -> None:
+    def __init__(self, window: Window, start: int, end: int, *, raised: bool = False) -> None:
         self._window, self._start, self._end = window, start, end
-        self.job, text = read_line(window.text[start:end])
+        self._raised = raised
+        self.job, text, self._mild = read_line(window.text[start:end])
         self.line = text.strip()
         self._indent = _indent(text)
         self._head = self.line[:MAX_MESSAGE]
@@ -149,9 +161,11 @@ class Diagnostic:
             return Severity.NONE
         if _ECHO.match(head):
             return Severity.ECHO
+        if self._mild:
+            return Severity.WARNING
         if cmake := _CMAKE.match(head):
             return Severity.ERROR if cmake["level"] == "Error" else Severity.WARNING
-        if _EXCEPTION.match(head):
+        if self._raised or _EXCEPTION.match(head):
             return Severity.ERROR
         if self._after and _CARET.match(self._after[0].strip()):
             return Severity.NONE  # Quoted source.
@@ -160,6 +174,29 @@ class Diagnostic:
         if _WARNING.match(head) or not _TROUBLE.search(head.lower()) or self._in_cmake_warning:
             return Severity.WARNING
         return Severity.PLAIN
+
+    @property
+    def exception(self) -> "Diagnostic | None":
+        """If this line starts a traceback, the exception that ends it without an alarming name."""
+        if not self.line.startswith("Traceback (most recent"):
+            return None
+        for start, end in self._window.lines_after(self._end):
+            job, text, _ = read_line(self._window.text[start:end])
+            if job == self.job and text and _indent(text) <= self._indent:
+                quiet = _QUIET_EXCEPTION.match(text.strip()) and not _EXCEPTION.match(text.strip())
+                return Diagnostic(self._window, start, end, raised=True) if quiet else None
+        return None
+
+    @property
+    def last_words(self) -> bool:
+        """Whether the log ends with this line, and it says that something failed."""
+        return self._window.last and not any(self._after) and bool(_FAILURE.search(self._head))
+
+    @property
+    def lead_up(self) -> list[str]:
+        """The two lines before this one."""
+        lines = (line.strip()[:MAX_MESSAGE] for line in self._before if line.strip())
+        return list(itertools.islice(lines, 2))[::-1]
 
     @property
     def place(self) -> Place | None:

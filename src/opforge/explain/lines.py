@@ -20,17 +20,18 @@ _JOBS = (
     r"\[(?!(?i:err|fatal|warn|winerror|end of))[A-Za-z][\w./ -]{0,40}\](?= )",
 )
 _DECORATIONS = (
-    rf"(?:ERROR|WARNING|INFO|DEBUG|CRITICAL) {_TIME} \[?[\w./]+:\d+\]",  # vLLM
+    rf"(?:ERROR|CRITICAL|(?P<mild>WARNING|INFO|DEBUG)) {_TIME} \[?[\w./]+:\d+\]",  # vLLM
     rf"\[{_TIME}\]:?|{_TIME}(?: \d\d[OE]\+?| std(?:out|err) [FP]|:)?(?= |$)",
     r"\[ *\d+\.\d+s?\]|\d{1,6}\.\d{1,3}s?(?= |$)",  # seconds since the start
     r"##\[\w+\]|::error::",
     r"[│┃>\xd7](?= |$)|╰─[>▶]|[├╰]─▶",  # pip, uv, quoted mail
+    r"-->(?=[ A-Z])|-(?= \w+Error: )|= note:",
     r"npm (?:ERR!|error)|remote:|E(?=   )|DEBUG(?= )|\[?std(?:out|err)[\]:]",
 )
 _PREFIX = re.compile(rf"\s*(?:(?P<job>{'|'.join(_JOBS)})|{'|'.join(_DECORATIONS)}) ?")
 # Colour codes whose escape character was spelt out or lost on the way through a browser.
 _PASTED_COLOUR = re.compile(
-    r"(?:\^\[|\\x1b|\\033|\\e|[␛←�])\[[\d;]{0,20}[mK]|\[\d[\d;]{0,20}m(?:\[K)?"
+    r"(?:\^\[|ESC|\\x1b|\\033|\\e|[␛←�])\[[\d;]{0,20}[mK]|\[\d[\d;]{0,20}m(?:\[K)?"
 )
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ufeff]"
@@ -41,6 +42,8 @@ class Line(NamedTuple):
     job: str
     text: str
     """With its indent."""
+    mild: bool
+    """A logger's prefix gave it a level below error."""
 
 
 def read_line(raw: bytes) -> Line:
@@ -49,10 +52,11 @@ def read_line(raw: bytes) -> Line:
         text = _PASTED_COLOUR.sub("", text)
     if not text.isprintable():
         text = _INVISIBLE.sub("", text).replace("\xa0", " ")
-    job, start = "", 0
+    job, start, mild = "", 0, False
     for _ in range(8):
         if not (prefix := _PREFIX.match(text, start)):
             break
         job += prefix["job"] or ""
+        mild |= bool(prefix["mild"])
         start = prefix.end()
-    return Line(job, text[start:].rstrip().removesuffix(" │").rstrip())
+    return Line(job, text[start:].rstrip().removesuffix(" │").rstrip(), mild)

@@ -1,5 +1,6 @@
 """Words an explanation for a terminal or as JSON."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +40,8 @@ def _describe(cause: Cause) -> Iterator[str]:
     yield from _wrapped(
         "", "No rule knows this error." if cause.kind == "unknown" else cause.summary
     )
-    for index, line in enumerate(cause.excerpts[0]):
+    shown = cause.excerpts[: 2 if cause.own_code is None else 1]
+    for index, line in enumerate(line for excerpt in shown for line in excerpt):
         yield f"   {'' if index else 'log:':7}{_cut(line)}"
     if cause.where:
         yield f"   where: {cause.where}"
@@ -47,14 +49,16 @@ def _describe(cause: Cause) -> Iterator[str]:
 
 
 def _wrapped(label: str, text: str) -> list[str]:
-    return textwrap.wrap(
-        text,
+    """A `command` stays on one line, so that it can be copied."""
+    lines = textwrap.wrap(
+        re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), text),
         width=100,
         initial_indent=f"   {label}",
         subsequent_indent=" " * (3 + len(label)),
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return [line.replace("\0", " ") for line in lines]
 
 
 def _cut(line: str) -> str:

@@ -17,7 +17,7 @@ _ALARMS = (
     *(b"not ", b"n't ", b"no ", b"unable to", b"undefined", b"unsupported", b"invalid "),
     *(b"denied", b"quota", b"read-only", b"of memory", b"exhausted", b"mismatch"),
     *(b"require", b"compatible", b"compiled with", b"please ", b"missing "),
-    *(b" too ", b"unknown ", b"disk space", b"[err"),
+    *(b" too ", b"unknown ", b"disk space", b"[err", b"traceback (", b"core dumped"),
 )
 _TRANSLATED_ALARMS = tuple(word.encode() for word in ("错误", "没有那个", "未定义", "找不到"))
 
@@ -48,6 +48,13 @@ class Window:
                         spans[end] = _excerpt(lower, start, at, end)
                 at = find(word, end, stop)
         return sorted(spans.values())
+
+    def lines_after(self, end: int) -> Iterator[tuple[int, int]]:
+        """The start and end of the lines that follow, as far as an error's context goes."""
+        limit = end + _AFTER_BYTES
+        while (following := self.text.find(b"\n", end + 1, limit)) >= 0:
+            yield end + 1, following
+            end = following
 
     def around(self, start: int, end: int) -> tuple[list[bytes], list[bytes]]:
         before = self.text[max(0, start - _BEFORE_BYTES) : start].split(b"\n")[:-1]

@@ -2,8 +2,10 @@
 
 A rule has a `kind`, a `summary`, a `fix`, and conditions under `when` and `unless`. A condition
 names a fact (see facts.py) and gives a pattern, or a list of which one must match. A pattern's
-named groups become facts too. The first rule whose conditions hold explains the error. Those in
-loose.toml come last, and go by what a sentence claims rather than by its exact words.
+named groups become facts too. The first rule whose conditions hold explains the error.
+
+A wrong fix costs more than none, so a summary states only what the line proves. Where two causes
+fit, it says "Either ..., or ...", and the fix gives the command that tells them apart.
 
 In `summary` and `fix`, {name} is a fact, and {name:q} quotes it for a shell.
 Text between « and » is left out when the log does not tell a name in it.
@@ -13,16 +15,17 @@ import functools
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from opforge import toml
-from opforge.explain.diagnostic import Severity
 from opforge.explain.rules.facts import Facts
 
 _FILES = (
+    "notices",
     "machine",
+    "python",
     "ascend",
     "toolchain",
     "gpu",
@@ -30,7 +33,6 @@ _FILES = (
     "cmake",
     "headers",
     "linking",
-    "loose",
 )
 """In the order in which they are tried: the particular before the general."""
 
@@ -42,11 +44,14 @@ Conditions = Mapping[str, list[re.Pattern[str]]]
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    kind: str
-    summary: str
-    fix: str
     when: Conditions
     unless: Conditions
+    kind: str = ""
+    """Without one, the line is a harmless notice."""
+    summary: str = ""
+    fix: str = ""
+    fix_if: Mapping[str, str] = field(default_factory=dict)
+    """Fixes by the fact that calls for them. The first whose fact is known replaces `fix`."""
     each: str = ""
     """A fact. Errors that differ in it are separate causes; otherwise a kind is one cause."""
     spreads: bool = False
@@ -55,14 +60,8 @@ class Rule:
     """Other causes lead to this error too, so it is a cause only when none came before it."""
     follows: str = ""
     """A kind of cause that leads to this error too, which then belongs to it."""
-    doubtful: bool = False
-    """Working builds print it too, so it is a cause only in a failure that has no other."""
     warns: bool = False
     """It is a cause even as a warning, in a log where nothing failed."""
-
-    def in_doubt(self, severity: Severity) -> bool:
-        """Loose wording on a line that nothing marks as an error may be a mere remark."""
-        return self.doubtful or (severity is Severity.PLAIN and "claims" in self.when)
 
     def match(self, facts: Facts) -> "Match | None":
         for name, patterns in self.when.items():
@@ -78,6 +77,11 @@ class Rule:
 class Match:
     rule: Rule
     facts: Facts
+
+    @property
+    def fix(self) -> str:
+        particular = (fix for name, fix in self.rule.fix_if.items() if self.facts[name])
+        return self.fill(next(particular, self.rule.fix))
 
     def fill(self, template: str) -> str:
         def optional(part: re.Match[str]) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from opforge.binaries.demangle import demangle
 from opforge.explain.diagnostic import MAX_MESSAGE, Diagnostic, Severity
 from opforge.explain.rules import tables
-from opforge.explain.rules.claims import claims
 from opforge.explain.rules.owners import owner
 
 
@@ -57,16 +56,16 @@ def _header(facts: Facts) -> str:
     return "" if re.search(r"\.(?:c|cc|cpp|cu|o|so|a|txt|py|d)$", name) else name
 
 
-_AUTHORED = re.compile(r"#error|C1189|static.assert|^error: '[^']+ \w+ ")
+_FETCHED = re.compile(r"-packages/|/pip-(?:install|req-build)-|/(?:sdists|git)-v\d|/\.cache/")
 
 
-def _claims(facts: Facts) -> str:
-    """Of a compiler's errors, only those that a project's author worded are read as prose."""
-    if facts.diagnostic.severity not in (Severity.ERROR, Severity.PLAIN):
-        return ""
-    if facts["file"] and not _AUTHORED.search(facts["message"]):
-        return ""
-    return claims(facts["message"])
+def _foreign(facts: Facts) -> str:
+    """The path, if the failing source or binary came with a package and is not the user's."""
+    if not facts["file"]:
+        path = facts["binary_path"]
+    else:
+        path = facts.diagnostic.unit or ("" if facts["owner"] else facts["file"])
+    return path if _FETCHED.search(path.replace("\\", "/")) else ""
 
 
 def _previous_owner(facts: Facts) -> str:
@@ -107,11 +106,6 @@ FACTS: dict[str, Fact] = {
     "error": lambda facts: facts["message"] if facts.diagnostic.severity is Severity.ERROR else "",
     "nearby": lambda facts: facts.diagnostic.nearby,
     "line": lambda facts: facts.diagnostic.line[:MAX_MESSAGE],
-    "claims": _claims,
-    "building": _found_in(
-        "nearby",
-        r"(setup\.py|build_ext|build_meta|egg_info|CMake Error|[Bb]uilding wheel|to build)",
-    ),
     "log_start": lambda facts: facts.log_start,
     "context": lambda facts: f"{facts['nearby']}\n{facts['log_start']}",
     "file": _file,
@@ -133,6 +127,7 @@ FACTS: dict[str, Fact] = {
         rf"error: ({_PATH}\.(?:h|hpp|cuh)): ",
     ),
     "header": _header,
+    "header_name": lambda facts: posixpath.basename(facts["header"]),
     "vendored_folder": _vendored_folder,
     "link_library": _found_in(
         "message",
@@ -195,7 +190,21 @@ FACTS: dict[str, Fact] = {
         r"required by (?:\S{0,300}/)?([\w.+-]+)",
         r"(?<![\w.+-])(?!error:)([\w.+-]{1,200}): (?:undefined symbol|symbol \w+,? version)",
     ),
+    "binary_path": _found_in(
+        "message",
+        rf"({_PATH}): (?:undefined symbol|symbol \w+,? version)",
+        r"required by ([^\s')]{1,300})",
+    ),
     "path": _found_in("message", r"(?:^|[ '])((?:/|[A-Z]:\\)[^\s':,]{1,300})(?!.* '?/)"),
+    # Clues to how the build was run, and whose code it is.
+    "foreign": _foreign,
+    "in_torch": _found_in("binary_path", r"/(torch|nvidia)/(?:\w+/)?lib/"),
+    "isolated": _found_in(
+        _EVERYWHERE,
+        r"(pip-build-env-|builds-v\d[/\\]\.tmp\w+[/\\][Ll]ib|Installing build dependencies)",
+        r"(problem with the package or the build environment)",
+    ),
+    "bundled_ptxas": _found_in("nearby", r"(triton.{1,30}bin.ptxas|Triton PTX codegen|PTXASError)"),
     # Versions and settings, from anywhere that the log gives them.
     "cuda": _found_in(
         _EVERYWHERE,
@@ -229,6 +238,7 @@ FACTS: dict[str, Fact] = {
     "sdk": _looked_up("api", tables.SDK_PREFIXES),
     "arch_since": _looked_up("arch", tables.FIRST_CUDA_FOR_ARCH),
     "arch_until": _looked_up("arch", tables.CUDA_THAT_DROPPED_ARCH),
+    "feature_arch": _looked_up("feature", tables.ARCH_FOR_INSTRUCTION),
     "replacement": _looked_up("api", tables.TORCH_REPLACEMENTS),
     "gcc_for_glibcxx": _looked_up("version", tables.FIRST_GCC_FOR_GLIBCXX),
 }

@@ -29,7 +29,7 @@ HEADER_PROVIDERS = {
     r"boost/": "libboost-dev",
     r"E?GL/": "libgl-dev and libegl-dev",
     r"(?:stdio|stdlib|assert|features|limits)\.h|bits/|sys/": "the C library's headers (libc6-dev)",
-    r"": "the development package that has it",
+    r"": "a package that is missing, or another release of one that is installed",
 }
 
 LIBRARY_PROVIDERS = {
@@ -81,14 +81,16 @@ SDK_PREFIXES = {
     r"_*nvJitLink": "nvJitLink",
     r"nvshmem": "NVSHMEM",
     r"nvinfer1|nvonnxparser|createInfer": "TensorRT",
-    r"thrust\b|cub\b|texture$": "CUDA",
+    r"thrust\b|cub\b|cuda(?:::|$)|texture$": "CUDA",
     r"cublas|CUBLAS": "cuBLAS",
     r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)": "CUDA",
     r"__nv_|__cuda|__hm": "CUDA",
-    r"hip[A-Za-z]|HIP|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen": "ROCm",
+    r"hip[A-Za-z]|HIP|__hip_|__AMDGCN|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen": "ROCm",
     r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]": "CANN",
     r"(?:ge|gert|ErrorManager|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::|AscendC$": "CANN",
     r"xpu_|baidu::xpu|xdnn|bkcl_|xblas": "the XPU runtime",
+    r"dnnl_|dnnl::": "oneDNN",
+    r"iJIT_|mkl_": "MKL",
     r"mu(?:sa|dnn|blas)|mccl": "MUSA",
 }
 
@@ -109,7 +111,11 @@ CUDA_THAT_DROPPED_ARCH = {
     _SM + r"2[01]$": "9.0",
     _SM + r"3[02]$": "11.0",
     _SM + r"3[57]$": "12.0",
-    _SM + r"(?:[56]\d|7[02])$": "13.0",
+    _SM + r"(?:[56]\d|7[02]|101a?)$": "13.0",
+}
+ARCH_FOR_INSTRUCTION = {
+    r".*(?:wgmma)": "sm_90a",
+    r".*tcgen05": "sm_100a and its family",
 }
 
 TORCH_REPLACEMENTS = {
