@@ -17,4 +17,5 @@ sed -nE 's/^#define (HIP_VERSION_(MAJOR|MINOR|PATCH)) /\1=/p' "$home/include/hip
   >"$home/share/hip/version"
 ln -s lib/amdgcn "$home/amdgcn"
 ln -s "$(command -v clang++-22)" "$home/llvm/bin/clang++"
+# Stands for ROCm's own number, which was HIP's up to 7.
 head -n 2 "$home/share/hip/version" | cut -d= -f2 | paste -sd. >"$home/.info/version"

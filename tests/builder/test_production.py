@@ -83,8 +83,9 @@ def test_a_cache_built_with_no_gpu_serves_the_devices_that_it_covers(
         assert {find(scaffold, "cuda", arch) for arch in ("sm_80", "sm_86", "sm_90")} == {both}
         assert find(scaffold, "cuda", "sm_75") == older
         slim()
-    with pytest.raises(Unavailable, match="has no bin/nvcc"):
-        find(scaffold, "cuda", "sm_70")
+    for device in ("sm_70", "sm_100"):  # Nothing shows that the driver could compile that PTX.
+        with pytest.raises(Unavailable, match="has no bin/nvcc"):
+            find(scaffold, "cuda", device)
     write(scaffold, {"src/myops/scale_add/build.toml": 'cuda.archs = ["sm_90a"]'})
     with pytest.raises(Unavailable, match="has no bin/nvcc"):
         find(scaffold, "cuda", "sm_90")

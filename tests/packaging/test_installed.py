@@ -88,27 +88,32 @@ def test_a_gpu_that_it_has_no_code_for(package):
 
 
 @pytest.mark.parametrize(
-    ("driver", "said"),
-    [(12080, "the driver runs up to CUDA 12; upgrade the driver"), (99000, "cuda/scale_add.so")],
+    ("driver", "device", "said"),
+    [
+        (12080, "sm_90", "the driver runs up to CUDA 12; upgrade the driver"),
+        (13000, "sm_90", "cuda/scale_add.so"),
+        (13000, "sm_100", "only PTX for sm_100, from CUDA 13.2.51, and the driver compiles up to"),
+        (13020, "sm_100", "cuda/scale_add.so"),
+    ],
 )
-def test_the_driver_must_be_as_new_as_the_toolkit(package, tmp_path, driver, said):
+def test_the_driver_must_be_as_new_as_the_toolkit(package, tmp_path, driver, device, said):
     """With a stand-in for the driver, which only reports its version."""
     source = f"int cuDriverGetVersion(int* version) {{ *version = {driver}; return 0; }}"
     run("g++", "-xc", "-shared", "-fPIC", "-", "-o", tmp_path / "libcuda.so.1", input=source)
     with edited_manifest(package) as manifest:
         assert manifest["libraries"][1]["toolkit"][0].isdigit()
-        manifest["libraries"][1]["toolkit"] = "13.0.88"
-    code = """
+        manifest["libraries"][1]["toolkit"] = "13.2.51"
+    code = f"""
         from opforge import platforms
         from opforge.project.model import open_project
         from opforge.runtime.libraries import find_library
         folder = open_project("myops").operator("scale_add")
-        print(find_library(folder, platforms.get("cuda"), "sm_90"))
+        print(find_library(folder, platforms.get("cuda"), {device!r}))
     """
     done = python(
         code, env={"PYTHONPATH": package.parent, "LD_LIBRARY_PATH": tmp_path}, check=False
     )
-    assert said in (done.stdout if driver > 13000 else done.stderr)
+    assert said in (done.stdout if said.endswith(".so") else done.stderr)
 
 
 def test_a_platform_that_it_was_built_without_is_not_compiled_on_the_spot(package):

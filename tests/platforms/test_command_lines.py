@@ -98,3 +98,26 @@ def test_two_architectures_are_refused_where_an_object_holds_one(machine, scaffo
 def test_an_architecture_belongs_to_one_platform(arch):
     assert sum(each.parse_arch(arch) is not None for each in platforms.known().values()) == 1
     assert not any(each.parse_arch(f"{arch} -o x") for each in platforms.known().values())
+
+
+def test_a_wrapper_of_aclnn_is_built_by_the_host_compiler_alone(machine, scaffold):
+    machine.sdk("ascend")
+    write(scaffold / "src/myops/scale_add", {"ascend.cc": SOURCE})
+
+    (outcome,) = Builder().build_project(open_project(scaffold), ["ascend"])
+
+    assert outcome.status == "built"
+    assert not machine.log.exists()
+
+
+@pytest.mark.parametrize(
+    ("present", "linked"),
+    [(["opapi"], ["opapi"]), (["opapi", "opapi_math", "opapi_nn"], ["opapi_math", "opapi_nn"])],
+)
+def test_canns_old_operator_library_is_not_mixed_with_its_successors(machine, present, linked):
+    write(machine.sdk("ascend") / "lib64", {f"lib{name}.so": "" for name in present})
+    ascend = platforms.get("ascend")
+
+    flags = ascend.runtime_libraries(ascend.toolchain())
+
+    assert [flag[2:] for flag in flags if flag.startswith("-lopapi")] == linked

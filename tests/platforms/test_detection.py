@@ -133,7 +133,8 @@ def test_kunlunxins_compiler_may_be_apart_from_its_runtime(machine, monkeypatch)
         ("rocm", "rocminfo", ROCMINFO, [("AMD Radeon RX 7900 XTX", "gfx1100")]),
         ("ascend", "npu-smi", NPU_SMI, [("Ascend910B4", "dav-2201"), ("Ascend310P3", "dav-2002")]),
         ("ascend", "npu-smi", "| 0  | Ascend950PR | OK |\n", [("Ascend950PR", "dav-3510")]),
-        ("ascend", "npu-smi", "| 3     910B    | OK |\n", [("Ascend910B", None)]),
+        ("ascend", "npu-smi", "| 3     910B    | OK |\n", [("Ascend910B", "dav-1001")]),
+        ("ascend", "npu-smi", "| 0     310B4   | OK |\n", [("Ascend310B4", "dav-3002")]),
         ("kunlunxin", "xpu-smi", "XPU 0: P800 OAM  GPU-ed733bb8\n", [("P800", "xpu3")]),
         ("kunlunxin", "xpu-smi", "XPU 0: 00000000:21:00.0\n", [("KunlunXin XPU", None)]),
         (
@@ -175,16 +176,48 @@ def test_amd_architectures_come_from_the_driver(machine):
     rocm = platforms.get("rocm")
 
     assert rocm.device_archs() == ("gfx1101", "gfx90a", "gfx942", "gfx950")
-    assert rocm.runs_on(["gfx942:xnack-"], "gfx942")
-    assert not rocm.runs_on(["gfx90a"], "gfx942")
 
 
-def test_a_failing_tool_leaves_the_usual_architectures(machine):
-    machine.cuda()
+@pytest.mark.parametrize(
+    ("built", "device", "runs"),
+    [
+        ("gfx90a", "gfx942", False),
+        ("gfx942:xnack-", "gfx942", True),
+        ("gfx942", "gfx942:sramecc+:xnack-", True),
+        ("gfx942:xnack-", "gfx942:sramecc+:xnack-", True),
+        ("gfx942:xnack+", "gfx942:sramecc+:xnack-", False),
+        ("gfx11-generic", "gfx1101", True),
+        ("gfx11-generic", "gfx1200", False),
+        ("gfx9-4-generic", "gfx950", True),
+        ("gfx9-generic", "gfx90a", False),
+    ],
+)
+def test_which_code_runs_on_an_amd_gpu(built, device, runs):
+    rocm = platforms.get("rocm")
+    assert rocm.runs_on([rocm.parse_arch(built)], device) == runs
+
+
+def test_rocm_without_its_flat_links_is_found_in_the_newest_core_folder(machine):
+    machine.sdk("rocm", "opt/rocm/core-7.14")
+    newest = machine.sdk("rocm", "opt/rocm/core-10.1")
+
+    assert platforms.get("rocm").toolchain().home == newest
+
+
+def test_rocm_from_amds_wheels(machine, monkeypatch):
+    home = machine.sdk("rocm", "site/_rocm_sdk_devel")
+    monkeypatch.syspath_prepend(home.parent)
+
+    assert platforms.get("rocm").toolchain().home == home
+
+
+@pytest.mark.parametrize(("version", "newer"), [("12.6.85", ()), ("12.8.93", ("sm_100", "sm_120"))])
+def test_a_failing_tool_leaves_the_usual_architectures(machine, version, newer):
+    machine.cuda(version)
     machine.program("nvidia-smi", "exit 9")
     cuda = platforms.get("cuda")
 
-    assert cuda.default_archs(cuda.toolchain()) == ("sm_80", "sm_90")
+    assert cuda.default_archs(cuda.toolchain()) == ("sm_80", "sm_90", *newer)
 
 
 @pytest.mark.parametrize(
@@ -273,7 +306,7 @@ def test_kunlunxins_torch_is_nvidias_build_with_a_package_on_top(machine, monkey
     ("name", "capability", "arch"),
     [
         ("cuda", (9, 0), "sm_90"),
-        ("rocm", None, "gfx942"),
+        ("rocm", None, "gfx942:sramecc+:xnack-"),
         ("ascend", None, "dav-2201"),
         ("kunlunxin", (8, 6), "xpu3"),
         ("metax", (8, 0), "xcore1000"),
@@ -299,6 +332,37 @@ def test_each_knows_its_torch_device_and_stream(name, capability, arch, machine)
 
     assert (access.arch, access.stream(1), access.current_index()) == (arch, 0x1001, 1)
     assert platform.parse_arch(arch) == arch
+
+
+def open_npu(chip):
+    npu = SimpleNamespace(get_device_name=lambda index: chip, device_count=lambda: 1)
+    return platforms.get("ascend").open_torch_device(SimpleNamespace(npu=npu), 0)
+
+
+@pytest.mark.parametrize(
+    ("chip", "arch"),
+    [
+        ("Ascend910B2C", "dav-2201"),
+        (
+            "Ascend910B",
+            "dav-1001",
+        ),  # To the runtime, this is the first 910.
+        ("Ascend910ProB", "dav-1001"),
+        ("Ascend310B4", "dav-3002"),
+        ("Ascend990", None),
+    ],
+)
+def test_an_npu_is_not_taken_for_another_chip(chip, arch):
+    assert open_npu(chip).arch == arch
+
+
+@pytest.mark.parametrize(
+    ("number", "name"), [(0, None), (2, None), (30, None), (29, "FRACTAL_NZ"), (50, "format 50")]
+)
+def test_torch_npus_private_formats_are_named(number, name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(get_npu_format=lambda x: number))
+
+    assert open_npu("Ascend310P3").private_format(object()) == name
 
 
 def test_detection_imports_no_framework_and_nothing_slow():

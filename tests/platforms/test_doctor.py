@@ -156,7 +156,12 @@ def test_a_driver_too_old_to_know_the_question(gpu, machine):
 
 @pytest.mark.parametrize(
     ("nvcc", "capability", "fix"),
-    [("13.0.88", "7.0", "CUDA 12"), ("12.4.131", "12.0", "CUDA 12.8")],
+    [
+        ("13.0.88", "7.0", "CUDA 12"),
+        ("12.4.131", "12.0", "CUDA 12.8"),
+        ("12.8.93", "12.1", "CUDA 12.9"),
+        ("12.9.86", "11.0", "CUDA 13.0"),
+    ],
 )
 def test_a_toolkit_that_cannot_build_for_the_device(nvcc, capability, fix, gpu, machine):
     machine.cuda(nvcc)
@@ -190,6 +195,7 @@ def test_canns_environment_and_its_fix(machine, monkeypatch):
     script = (
         write(machine.sdk("ascend").parent, {"set_env.sh": "export FROM_CANN=1"}) / "set_env.sh"
     )
+    write(script.parent / "latest", {"runtime/version.info": "Version=9.0.0\n"})
     machine.nodes("davinci0")
     assert f"opforge env --platform ascend --source {script}" in findings()["cann-env-not-set"]
     assert doctor("--require", "ascend").exit_code == 1
@@ -207,7 +213,8 @@ def test_canns_environment_and_its_fix(machine, monkeypatch):
     [
         ({"mindspore": "2.10.0", "numpy": "2.4.6"}, ["mindspore-numpy-2"]),
         ({"mindspore": "2.10.0", "numpy": "1.26.4"}, []),
-        ({"torch": "2.9.1", "numpy": "2.4.6"}, ["torch-too-old"]),
+        ({"torch": "2.8.0", "numpy": "2.4.6"}, ["torch-too-old"]),
+        ({"torch": "2.9.0"}, []),
         ({"torch": "2.11.0", "torch_npu": "2.9.0.post1"}, ["torch-port-mismatch"]),
     ],
 )
@@ -234,6 +241,48 @@ def test_rocm_against_torchs(machine, install):
     install("torch", "2.11.0+rocm7.1", cuda=None, hip="7.1.25424")
 
     assert list(findings()) == ["rocm-version-mismatch"]
+
+
+def test_rocms_own_number_is_not_hips(machine, install):
+    hip = "HIP_VERSION_MAJOR=7\nHIP_VERSION_MINOR=16\n"
+    write(machine.sdk("rocm"), {".info/version": "10.1.0\n", "share/hip/version": hip})
+    machine.amd_gpus(90402)
+    install("torch", "2.13.0+rocm10.1", cuda=None, hip="7.16.0", rocm="10.1.0")
+
+    assert findings() == {}
+
+
+@pytest.mark.parametrize(
+    ("version", "marks", "nodes", "port"),
+    [
+        ("2.8.0+metax3.3.0.2", {"cuda": "11.6"}, ["mxcd"], None),
+        ("2.5.1+cu118", {"cuda": "11.8"}, ["xpu0"], None),
+        ("2.7.1+corex.4.4.0", {"cuda": "10.2"}, [], None),
+        ("2.8.0a0+5228986c39.nv25.06", {"cuda": "12.9"}, [], None),
+        ("2.7.1+cpu", {}, ["davinci0"], "torch_npu"),
+        ("2.7.1", {}, [], "torch_musa"),
+    ],
+)
+def test_a_vendors_torch_is_never_to_be_replaced_from_an_index(
+    version, marks, nodes, port, machine, install
+):
+    machine.nodes(*nodes)
+    install("torch", version, **marks)
+    if port:
+        install(port, version)
+
+    found = findings()
+
+    assert "from the vendor" in found["torch-too-old"]
+    assert not any("pip install" in text for text in found.values())
+
+
+@pytest.mark.parametrize(("version", "kinds"), [("8.2.RC1", ["cann-too-old"]), ("8.5.0", [])])
+def test_cann_too_old_for_ascend_c(version, kinds, machine):
+    write(machine.sdk("ascend"), {"runtime/version.info": f"Version={version}\n"})
+    machine.nodes("davinci0")
+
+    assert [kind for kind in findings() if kind != "cann-env-not-set"] == kinds
 
 
 def test_settings_that_get_in_the_way(gpu, machine, monkeypatch):

@@ -32,7 +32,12 @@ SDKS = {
     "rocm": (
         "opt/rocm",
         "bin/amdclang++",
-        {".info/version": "6.4.1-83\n", "include/hip/hip_runtime.h": "", "lib/libamdhip64.so": ""},
+        {
+            ".info/version": "6.4.1-83\n",
+            "share/hip/version": "HIP_VERSION_MAJOR=6\nHIP_VERSION_MINOR=4\n",
+            "include/hip/hip_runtime.h": "",
+            "lib/libamdhip64.so": "",
+        },
     ),
     "ascend": (
         "usr/local/Ascend/ascend-toolkit/latest",

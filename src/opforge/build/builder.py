@@ -91,9 +91,16 @@ class Builder:
                 f"is set to build for {', '.join(declared)}, and the device is {arch}"
             )
 
+        by_driver = bool(declared and arch and not platform.has_machine_code(declared, arch))
+        if by_driver and arch:
+            toolkit = platform.version(platform.home())
+            if refusal := platform.why_driver_cannot_compile(toolkit, arch):
+                raise Unavailable(refusal)
+
         def serves(built: Archs) -> bool:
             allowed = not declared or set(built) <= set(declared)
-            return allowed and (not arch or (bool(built) and platform.runs_on(built, arch)))
+            fits = platform.runs_on if by_driver else platform.has_machine_code
+            return allowed and (not arch or (bool(built) and fits(built, arch)))
 
         archs = declared or parse_archs(platform, [arch] if arch else [])
         try:

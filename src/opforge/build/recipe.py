@@ -110,7 +110,8 @@ def make_recipe(
     archs: tuple[str, ...],
     dependencies: Sequence["Dependency"],
 ) -> Recipe:
-    platform, toolchain = compiler.platform, compiler.toolchain
+    platform = compiler.platform
+    toolchain = platform.toolchain_for(compiler.toolchain, request.source)
     name, source, options = request.folder.name, request.source, request.options
     include = [*options.include, *(path for found in dependencies for path in found.include)]
     library_dirs = [*options.library_dirs, *(found.library.parent for found in dependencies)]

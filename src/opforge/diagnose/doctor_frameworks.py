@@ -10,7 +10,7 @@ from opforge import platforms
 from opforge.platforms import Finding, system
 from opforge.platforms.tools import release
 
-FIRST_TORCH = (2, 11)
+FIRST_TORCH = (2, 9)
 
 
 def torch_build() -> SimpleNamespace | None:
@@ -44,7 +44,9 @@ def conflicts(versions: Mapping[str, str]) -> Iterator[Finding]:
     if torch and release(torch) < FIRST_TORCH:
         first = ".".join(map(str, FIRST_TORCH))
         summary = f"PyTorch is {torch}, and opforge needs {first} or newer to call kernels"
-        yield Finding("error", "torch-too-old", summary, f"pip install 'torch>={first}'")
+        # A vendor's build may bear no mark, and pip would replace it with one for other hardware.
+        fix = "upgrade it from where it came: a vendor's build, and its port, from the vendor"
+        yield Finding("error", "torch-too-old", summary, fix)
     if "mindspore" in versions and release(numpy) >= (2,):
         yield Finding(
             "error",

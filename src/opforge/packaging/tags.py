@@ -65,6 +65,8 @@ def _linkage(elf: ELFFile) -> Linkage | None:
             for library, wanted in section.iter_versions():
                 if SYSTEM_LIBRARY.fullmatch(str(library.name)):
                     versions.update(version.name for version in wanted)
+    if "libmvec.so.1" in links:
+        versions.add("GLIBC_2.24")  # No earlier manylinux promises that library.
     foreign = tuple(name for name in links if not SYSTEM_LIBRARY.fullmatch(name))
     return Linkage(machine, foreign, frozenset(versions))
 

@@ -1,5 +1,6 @@
 """Huawei's Ascend NPUs, through CANN."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -17,18 +18,25 @@ from opforge.platforms.base import (
     Toolchain,
 )
 from opforge.platforms.sdk import SdkPlatform
+from opforge.platforms.tools import release
 
 _CHIPS = {
     r"910b\d.*|910_93\d*|910c": "dav-2201",
     r"310p\d*": "dav-2002",
+    r"310b\d*": "dav-3002",
+    r"910(pro|premium)?[ab]": "dav-1001",
     r"950.*|910_95\w*": "dav-3510",
 }
 _INCLUDE = (
     "include",
     *(f"compiler/tikcpp/tikcfw{folder}" for folder in ("", "/impl", "/interface")),
 )
-_OPTIONAL_LIBRARIES = ("opapi", "nnopbase", "tiling_api", "platform", "register", "runtime")
+_OPERATOR_LIBRARIES = tuple(f"opapi_{part}" for part in ("math", "nn", "cv", "transformer"))
+"""They succeed libopapi, and must not be linked beside it."""
+_OPTIONAL_LIBRARIES = ("nnopbase", "tiling_api", "platform", "register", "runtime")
 """Linked where the SDK has them, and kept only by the kernels that call them."""
+_FIRST_FOR_ASCEND_C = (8, 5)
+"""Older compilers take neither a .asc file nor --npu-arch."""
 _VERSION_FILES = ("version.info", "runtime/version.info", "share/info/runtime/version.info")
 _DRIVER = "/usr/local/Ascend/driver"
 _TBE = "opp/built-in/op_impl/ai_core/tbe"
@@ -36,7 +44,7 @@ _TBE = "opp/built-in/op_impl/ai_core/tbe"
 
 class Ascend(SdkPlatform):
     name = "ascend"
-    sources = ("ascend.asc",)
+    sources = ("ascend.asc", "ascend.cc")
     torch_device = "npu"
     torch_package = "torch_npu"
     dlpack_device = 12
@@ -52,6 +60,7 @@ class Ascend(SdkPlatform):
     library_folders = ("lib64",)
     libraries = ("ascendcl", "stdc++")
     usual_archs = ("dav-2201",)
+    needs_known_arch = True
     nodes = r"davinci\d+"
     device_tool = ("npu-smi", "info")
     device_tool_folders = ("/usr/local/sbin", f"{_DRIVER}/tools")
@@ -67,27 +76,38 @@ class Ascend(SdkPlatform):
         found = (system.search(home / name, r"^Version=(.+)") for name in _VERSION_FILES)
         return named or next(filter(None, found), None)
 
+    def toolchain_for(self, toolchain: Toolchain, source: Path) -> Toolchain:
+        """A wrapper of aclnn holds no device code."""
+        if source.suffix == ".asc":
+            return toolchain
+        return dataclasses.replace(toolchain, compiler=toolchain.host_compiler)
+
     def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
         assert toolchain.home is not None
+        on_host = toolchain.compiler == toolchain.host_compiler
         return [
             *toolchain.compiler,
-            *("-xasc", f"--npu-arch={self.only_arch(archs)}", *COMPILE_FLAGS),
+            *(() if on_host else ("-xasc", f"--npu-arch={self.only_arch(archs)}")),
+            *COMPILE_FLAGS,
             *(f"-I{folder}" for folder in system.folders(toolchain.home, *_INCLUDE)),
         ]
 
     def link_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
+        if toolchain.compiler == toolchain.host_compiler:
+            return super().link_command(toolchain, archs)
         # The compiler's own driver must link, since it adds the code that launches kernels.
         arch = f"--npu-arch={self.only_arch(archs)}"
         return [*toolchain.compiler, "-shared", "-fPIC", arch, "-Wl,--as-needed", TRACE]
 
     def runtime_libraries(self, toolchain: Toolchain) -> list[str]:
         assert toolchain.home is not None
-        present = [
-            f"-l{name}"
-            for name in _OPTIONAL_LIBRARIES
-            if system.holds(toolchain.home / "lib64", f"lib{name}.so", f"lib{name}.a")
-        ]
-        return [*present, *super().runtime_libraries(toolchain)]
+        folder = toolchain.home / "lib64"
+
+        def present(*names: str) -> list[str]:
+            return [f"-l{n}" for n in names if system.holds(folder, f"lib{n}.so", f"lib{n}.a")]
+
+        operators = present(*_OPERATOR_LIBRARIES) or present("opapi")
+        return [*operators, *present(*_OPTIONAL_LIBRARIES), *super().runtime_libraries(toolchain)]
 
     def default_archs(self, toolchain: Toolchain) -> tuple[str, ...]:
         return super().default_archs(toolchain)[:1]
@@ -99,13 +119,13 @@ class Ascend(SdkPlatform):
             return f"dav-{match[1]}"
         if name == "ascend910b":  # CANN's name for the family; npu-smi means an older chip by it.
             return "dav-2201"
-        return _arch_of(name) if name.startswith("ascend") else None
+        return arch_of_chip(name) if name.startswith("ascend") else None
 
     def read_devices(self, report: str) -> list[Device]:
         row = r"^\| *\d+ +(?:\| *)?(Ascend\d{3}[\w-]*|\d{3}[A-Z_][\w-]*) *\| *[A-Za-z]"
         driver = system.search(system.path(f"{_DRIVER}/version.info"), r"^Version=(.+)")
         return [
-            Device(f"Ascend{chip.removeprefix('Ascend')}", _arch_of(chip), driver)
+            Device(f"Ascend{chip.removeprefix('Ascend')}", arch_of_chip(chip), driver)
             for chip in re.findall(row, report, re.MULTILINE)
         ]
 
@@ -132,6 +152,13 @@ class Ascend(SdkPlatform):
         yield from super().findings(survey)
         if survey.home is None:
             return
+        if survey.version and release(survey.version) < _FIRST_FOR_ASCEND_C:
+            yield Finding(
+                "warning",
+                "cann-too-old",
+                f"CANN {survey.version} cannot compile an ascend.asc; an ascend.cc is unaffected",
+                "install CANN 8.5 or newer, with the torch_npu that Huawei pairs with it",
+            )
         lacks = [] if os.environ.get("ASCEND_OPP_PATH") else ["ASCEND_OPP_PATH is not set"]
         searched = map(os.path.realpath, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
         if os.path.realpath(survey.home / "lib64") not in searched:
@@ -148,6 +175,7 @@ class Ascend(SdkPlatform):
             )
 
 
-def _arch_of(chip: str) -> str | None:
+def arch_of_chip(chip: str) -> str | None:
+    """For a name that npu-smi or the runtime gives."""
     name = chip.lower().removeprefix("ascend")
     return next((arch for pattern, arch in _CHIPS.items() if re.fullmatch(pattern, name)), None)

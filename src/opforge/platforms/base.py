@@ -86,6 +86,8 @@ class Platform(ABC):
     dlpack_device: int
     sdk: str = ""
     """The SDK's name, as messages give it. Empty if the platform has none."""
+    needs_known_arch: bool = False
+    """Whether kernels decline a device whose architecture cannot be told."""
     job_memory_bytes: int = 1 << 30
     """What one compiler process may need."""
     compiler_variables: tuple[str, ...] = ()
@@ -100,6 +102,10 @@ class Platform(ABC):
     @abstractmethod
     def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
         """The builder adds include folders, the project's flags, the source and the output."""
+
+    def toolchain_for(self, toolchain: Toolchain, source: Path) -> Toolchain:
+        """What builds one source, where not every kind needs the vendor's compiler."""
+        return toolchain
 
     def depfile_flags(self, depfile: str) -> list[str]:
         return ["-MD", "-MF", depfile]
@@ -122,6 +128,10 @@ class Platform(ABC):
     def runs_on(self, built: Sequence[str], device_arch: str) -> bool:
         """Whether a library built for these architectures has code for a device."""
         return device_arch in built
+
+    def has_machine_code(self, built: Sequence[str], device_arch: str) -> bool:
+        """The same, without counting code that the driver would have to compile first."""
+        return self.runs_on(built, device_arch)
 
     def recognises(self, torch: Any) -> bool:
         """Whether this build of PyTorch bears the platform's marks. Reads only versions."""
@@ -165,6 +175,10 @@ class Platform(ABC):
 
     def why_driver_refuses(self, toolkit: str) -> str | None:
         """Why the driver here cannot run what that version of the SDK built, with the fix."""
+        return None
+
+    def why_driver_cannot_compile(self, toolkit: str | None, device_arch: str) -> str | None:
+        """The same, for a library that runs on the device but has no machine code for it."""
         return None
 
     def environment(self, environ: Mapping[str, str]) -> Environment:

@@ -15,12 +15,24 @@ from opforge.platforms.tools import QUICK_S, ToolFailure, banner, host_release, 
 
 _ARCH = r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)"
 _DEBIAN_CICC = "lib/nvidia-cuda-toolkit/bin/cicc"
+_NO_DRIVER = "libcuda.so.1 is not installed; install NVIDIA's driver"
 _CSV = "--format=csv,noheader"
 _INCLUDE = ("include", f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux/include")
 
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 """Any driver from this one on runs every toolkit of the major release."""
-_FIRST_TOOLKIT = {86: (11, 1), 89: (11, 8), 90: (11, 8), 100: (12, 8), 103: (12, 9), 120: (12, 8)}
+_FIRST_TOOLKIT = {
+    86: (11, 1),
+    89: (11, 8),
+    90: (11, 8),
+    100: (12, 8),
+    103: (12, 9),
+    110: (13, 0),
+    120: (12, 8),
+    121: (12, 9),
+}
+_BLACKWELL = ("sm_100", *["sm_110"] * (os.uname().machine == "aarch64"), "sm_120")
+"""One for each major version. sm_110 is Jetson Thor."""
 _LAST_GCC = {(11, 0): 9, (11, 3): 10, (11, 8): 11, (12, 3): 12, (12, 6): 13, (12, 9): 14}
 """Up to each toolkit. Used only where the toolkit's own check cannot be read."""
 
@@ -94,21 +106,30 @@ class Cuda(SdkPlatform):
             *targets,
         ]
 
+    def default_archs(self, toolchain: Toolchain) -> tuple[str, ...]:
+        if here := self.device_archs():
+            return here
+        version = release(self.version(toolchain.home))
+        newer = (arch for arch in _BLACKWELL if version >= _FIRST_TOOLKIT[_capability(arch)])
+        return (*self.usual_archs, *newer)
+
     def parse_arch(self, text: str) -> str | None:
         # TORCH_CUDA_ARCH_LIST's +PTX asks for what the newest gets anyway.
         match = re.fullmatch(_ARCH, text.strip().lower().removesuffix("+ptx"))
         return f"sm_{''.join(match.groups())}" if match else None
 
     def runs_on(self, built: Sequence[str], device_arch: str) -> bool:
-        device = _capability(device_arch)
-        for arch in built:
-            target = _capability(arch)
-            if target == device or (
-                not arch.endswith("a") and target < device and target // 10 == device // 10
-            ):
-                return True
         newest = max(built, key=_age)
-        return newest[-1].isdigit() and _capability(newest) < device
+        by_ptx = newest[-1].isdigit() and _capability(newest) < _capability(device_arch)
+        return by_ptx or self.has_machine_code(built, device_arch)
+
+    def has_machine_code(self, built: Sequence[str], device_arch: str) -> bool:
+        device = _capability(device_arch)
+        return any(
+            target == device
+            or (not arch.endswith("a") and target < device and target // 10 == device // 10)
+            for arch, target in zip(built, map(_capability, built), strict=True)
+        )
 
     def devices(self, timeout_s: float = QUICK_S) -> Sequence[Device]:
         try:
@@ -133,19 +154,26 @@ class Cuda(SdkPlatform):
         return torch.version.cuda is not None and not imitators.behind(torch, "nvidiactl")
 
     def why_driver_refuses(self, toolkit: str) -> str | None:
-        import ctypes
-
-        version = ctypes.c_int()
-        try:
-            ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-        except OSError:
-            return "libcuda.so.1 is not installed; install NVIDIA's driver"
-        major = version.value // 1000
+        if (driver := _drivers_cuda()) is None:
+            return _NO_DRIVER
+        major = driver[0]
         if (major,) >= release(toolkit)[:1]:
             return None
         return (
             f"it was built with CUDA {toolkit}, and the driver runs up to CUDA {major}; "
             f"upgrade the driver, or build with a CUDA {major} toolkit"
+        )
+
+    def why_driver_cannot_compile(self, toolkit: str | None, device_arch: str) -> str | None:
+        # The promise that any minor version runs on any driver of its major leaves out PTX.
+        if (driver := _drivers_cuda()) is None:
+            return _NO_DRIVER
+        if toolkit and driver >= release(toolkit)[:2]:
+            return None
+        return (
+            f"it has only PTX for {device_arch}, from CUDA {toolkit or 'of an unknown version'}, "
+            f"and the driver compiles up to CUDA {driver[0]}.{driver[1]}; "
+            f"upgrade the driver, or build for {device_arch}"
         )
 
     def findings(self, survey: Survey) -> Iterator[Finding]:
@@ -180,6 +208,18 @@ class Cuda(SdkPlatform):
         return 0
 
 
+def _drivers_cuda() -> tuple[int, int] | None:
+    """The newest CUDA that the installed driver knows."""
+    import ctypes
+
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def _capability(arch: str) -> int:
     return int(re.sub(r"\D", "", arch))
 
@@ -201,8 +241,7 @@ def _against_torch(ours: str, theirs: str | None) -> Iterator[Finding]:
                 "cuda-version-mismatch",
                 f"{summary}; kernels that link CUDA's libraries, and PyTorch's extensions, need"
                 " the same major version",
-                f"point CUDA_HOME at CUDA {theirs}, or install a PyTorch for CUDA"
-                f" {release(ours)[0]}",
+                f"point CUDA_HOME at CUDA {theirs}",
             )
 
 

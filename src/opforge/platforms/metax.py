@@ -23,6 +23,7 @@ class Metax(SdkPlatform):
     library_folders = ("lib", "lib64", "mxgpu_llvm/lib")
     libraries = ("mcruntime",)
     usual_archs = ("xcore1000",)
+    needs_known_arch = True
     nodes = "mxcd"
     device_tool = ("mx-smi", "-L")
     device_tool_folders = ("/opt/mxdriver/bin",)

@@ -1,7 +1,8 @@
 """AMD GPUs."""
 
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,15 @@ from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, release
 
 _PCI_VENDOR = 0x1002
+_GENERIC = {
+    "gfx9-generic": "gfx90[02469c]",
+    "gfx9-4-generic": "gfx9(42|50)",
+    "gfx10-1-generic": "gfx101[0-3]",
+    "gfx10-3-generic": "gfx103[0-6]",
+    "gfx11-generic": "gfx11[05][0-3]",
+    "gfx12-generic": "gfx120[01]",
+}
+"""The processors that each of LLVM's generic targets runs on."""
 
 
 class Rocm(SdkPlatform):
@@ -29,6 +39,15 @@ class Rocm(SdkPlatform):
     nodes = "kfd"
     device_tool = ("rocminfo",)
     visibility_variables = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+    def likely_homes(self, environ: Mapping[str, str]) -> Iterator[Path]:
+        found = list(super().likely_homes(environ))
+        # From 7.14 a minimal install has only versioned folders, and AMD also ships wheels.
+        cores = system.entries("/opt/rocm", r"core-[\d.]+")
+        cores.sort(key=lambda core: release(core.name.removeprefix("core-")), reverse=True)
+        wheels = (Path(entry, "_rocm_sdk_devel").absolute() for entry in sys.path)
+        yield from filter(self.is_sdk, (*found, *cores, *wheels))
+        yield from found
 
     def is_sdk(self, folder: Path) -> bool:
         return super().is_sdk(folder) and system.holds(folder, "include/hip")
@@ -51,11 +70,12 @@ class Rocm(SdkPlatform):
         return self.device_archs() or (*self.usual_archs, *newer)
 
     def parse_arch(self, text: str) -> str | None:
-        match = re.fullmatch(r"gfx\d{1,2}[\da-f]{2}(:(sramecc|xnack)[+-])*", text.strip().lower())
+        processor = "|".join([r"gfx\d{1,2}[\da-f]{2}", *_GENERIC])
+        match = re.fullmatch(rf"({processor})(:(sramecc|xnack)[+-])*", text.strip().lower())
         return match[0] if match else None
 
     def runs_on(self, built: Sequence[str], device_arch: str) -> bool:
-        return _processor(device_arch) in map(_processor, built)
+        return any(_fits(target, device_arch) for target in built)
 
     def devices(self, timeout_s: float = QUICK_S) -> Sequence[Device]:
         dev = system.path("/dev")
@@ -77,18 +97,27 @@ class Rocm(SdkPlatform):
     def findings(self, survey: Survey) -> Iterator[Finding]:
         yield from super().findings(survey)
         theirs = survey.torch.version.hip if survey.torch else None
-        if theirs and survey.version and release(theirs)[:1] != release(survey.version)[:1]:
+        # ROCm's own number left HIP's behind at 10, and the runtime's soname follows HIP's.
+        ours = survey.home and system.search(survey.home / "share/hip/version", r"MAJOR=(\d+)")
+        if theirs and ours and release(theirs)[:1] != release(ours):
             yield Finding(
                 "error",
                 "rocm-version-mismatch",
-                f"ROCm is {survey.version}, and PyTorch was built with HIP {theirs}; kernels would"
-                " load a second runtime, which does not know PyTorch's streams",
-                "point ROCM_HOME at PyTorch's major version, or install a PyTorch for this ROCm",
+                f"ROCm {survey.version} has HIP {ours}, and PyTorch was built with HIP {theirs};"
+                " kernels would load a second runtime, which does not know PyTorch's streams",
+                f"point ROCM_HOME at a ROCm with HIP {release(theirs)[0]}",
             )
 
 
-def _processor(arch: str) -> str:
-    return arch.partition(":")[0]
+def _fits(target: str, device: str) -> bool:
+    """A feature, as in gfx942:xnack-, matters only where both state it."""
+    processor, *wanted = target.split(":")
+    actual, *features = device.split(":")
+    clash = any(one[:-1] == other[:-1] and one != other for one in wanted for other in features)
+    return (
+        not clash
+        and re.fullmatch(_GENERIC.get(processor, re.escape(processor)), actual) is not None
+    )
 
 
 def _read_node(node: Path) -> Device | None:

@@ -32,8 +32,10 @@ def installed_library(folder: OperatorFolder, platform: Platform, arch: str | No
     for path, expected in {library.path: library.digest, **library.bundled}.items():
         _check_digest(project, project.root / path, expected)
     try:
-        if library.toolkit and (refusal := platform.why_driver_refuses(library.toolkit)):
-            raise Unavailable(refusal)
+        if library.toolkit:
+            _refuse(platform.why_driver_refuses(library.toolkit))
+        if arch and library.archs and not platform.has_machine_code(library.archs, arch):
+            _refuse(platform.why_driver_cannot_compile(library.toolkit, arch))
         _supply_links(library, project, platform)
     except Unavailable as reason:
         raise Unavailable(f"{folder.name} for {platform.name} cannot load: {reason}") from None
@@ -51,6 +53,11 @@ def installed_library(folder: OperatorFolder, platform: Platform, arch: str | No
             f"{error}; supply that through LD_LIBRARY_PATH, or build the wheel on this system"
         ) from None
     return kernel
+
+
+def _refuse(reason: str | None) -> None:
+    if reason:
+        raise Unavailable(reason)
 
 
 def _listed(folder: OperatorFolder, platform: Platform) -> Library:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import sys
 from typing import Any
 
-from opforge.platforms.ascend import Ascend
+from opforge.platforms.ascend import Ascend, arch_of_chip
 from opforge.platforms.base import Platform, TorchDevice
 from opforge.platforms.cpu import Cpu
 from opforge.platforms.cuda import Cuda
@@ -21,6 +22,9 @@ _METAX_FAMILIES = {
     89: "xcore1600",
 }
 """What torch.cuda reports for each family, in NVIDIA's terms."""
+_PLAIN_NPU_FORMATS = (0, 1, 2, 30)
+"""NCHW, NHWC, ND and NCDHW, which torch_npu calls base formats."""
+_PRIVATE_NPU_FORMATS = {3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ"}
 
 
 @functools.singledispatch
@@ -41,7 +45,7 @@ def _cuda(platform: Cuda, torch: Any, index: int) -> TorchDevice:
 
 @open_built_in.register
 def _rocm(platform: Rocm, torch: Any, index: int) -> TorchDevice:
-    return _like_cuda(torch, torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0])
+    return _like_cuda(torch, torch.cuda.get_device_properties(index).gcnArchName)
 
 
 @open_built_in.register
@@ -61,8 +65,15 @@ def _kunlunxin(platform: Kunlunxin, torch: Any, index: int) -> TorchDevice:
 def _ascend(platform: Ascend, torch: Any, index: int) -> TorchDevice:
     # torch_npu queues launches on the host. Reading npu_stream empties that queue, and so keeps
     # ours in order; its quicker _npu_getCurrentRawStreamNoWait does not.
-    arch = platform.parse_arch(torch.npu.get_device_name(index))
-    return _extension(torch.npu, arch, "npu_stream")
+    access = _extension(torch.npu, arch_of_chip(torch.npu.get_device_name(index)), "npu_stream")
+    return dataclasses.replace(access, private_format=_private_npu_format)
+
+
+def _private_npu_format(tensor: Any) -> str | None:
+    number = int(sys.modules["torch_npu"].get_npu_format(tensor))
+    if number in _PLAIN_NPU_FORMATS:
+        return None
+    return _PRIVATE_NPU_FORMATS.get(number, f"format {number}")
 
 
 @open_built_in.register
