@@ -40,6 +40,7 @@ from opforge.version import __version__ as __version__
 if TYPE_CHECKING:
     from opforge.frameworks.blocks import policy, trace
     from opforge.frameworks.package import export, load, which
+    from opforge.frameworks.torch.random import philox_uniform
     from opforge.models import accelerate
     from opforge.runtime.registry import register
     from opforge.runtime.selection import cache_info
@@ -76,6 +77,7 @@ __all__ = [
     "load",
     "normal",
     "operator",
+    "philox_uniform",
     "policy",
     "register",
     "require",
@@ -91,6 +93,7 @@ _LAZY = {
     "cache_info": "runtime.selection",
     "export": "frameworks.package",
     "load": "frameworks.package",
+    "philox_uniform": "frameworks.torch.random",
     "policy": "frameworks.blocks",
     "register": "runtime.registry",
     "trace": "frameworks.blocks",

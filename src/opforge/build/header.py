@@ -13,6 +13,7 @@ _SCALARS = {
     Kind.BOOL: ("bool", "{0}.as.integer != 0"),
     Kind.STRING: ("opforge::Text", "opforge::Text({0})"),
     Kind.INTS: ("opforge::Ints", "opforge::Ints({0})"),
+    Kind.FLOATS: ("opforge::Floats", "opforge::Floats({0})"),
     Kind.DTYPE: ("opforge::DType", "opforge::DType{{{0}.as.dtype.code, {0}.as.dtype.bits}}"),
 }
 
@@ -103,8 +104,9 @@ def _field_names(names: Sequence[str]) -> dict[str, int]:
 
 def _member(index: int, parameter: Parameter) -> tuple[str, str, str]:
     """A field's type, name and initialiser."""
-    if parameter.kind is Kind.TENSOR:
+    if parameter.holds_tensors:
         kind = "opforge::Output" if parameter.overwritten else "opforge::Input"
+        kind += "s" * (parameter.kind is Kind.TENSORS)
         return kind, parameter.name, f'{kind}(values, {index}, "{parameter.name}")'
     kind, pattern = _SCALARS[parameter.kind]
     read = pattern.format(f"values[{index}]")

@@ -14,6 +14,7 @@ from opforge.contract import DType
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, make_cases, read_samples
+from opforge.quality.lists import tensors_in
 from opforge.quality.subject import Subject, differentiable, preferring, with_gradients
 from opforge.quality.timing import Candidate, measure
 from opforge.runtime import scope
@@ -58,7 +59,7 @@ def bench(
             contenders = _contenders(subject)
             outputs = describe_call(contract, case.args)[0].outputs[: len(contract.returned)]
             inexact = any(
-                each.dtype.is_floating or "complex" in each.dtype.name for each in outputs
+                each.dtype.is_floating or "complex" in each.dtype.name for each in outputs if each
             )
             for direction in ("forward", "backward")[: 1 + bool(case.differentiable and inexact)]:
                 # A compiled backward that reuses its saved buffers can run only once.
@@ -140,16 +141,15 @@ def _forward(
 ) -> tuple[Callable[[], object], list[torch.Tensor]]:
     """The call to time, and the tensors that it must read and write."""
     run = subject.contract.invoke(functools.partial(functools.partial, function), case.args)
-    inputs = [arg for arg in case.args if torch.is_tensor(arg)]
-    overwritten = [case.args[i] for i in subject.contract.overwritten if case.args[i] is not None]
-    return run, [*inputs, *overwritten, *as_tuple(run())]
+    overwritten = [case.args[index] for index in subject.contract.overwritten]
+    return run, tensors_in([*case.args, *overwritten, *as_tuple(run())])
 
 
 def _backward(
     subject: Subject, case: Case, function: Callable[..., Any]
 ) -> tuple[Callable[[], object], list[torch.Tensor]]:
     args = with_gradients(case.args, case.differentiable)
-    inputs, saved = [args[index] for index in case.differentiable], []
+    inputs, saved = tensors_in(args[index] for index in case.differentiable), []
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
         saved.append(tensor.detach())

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from opforge.contract import Contract, DType, Tensor, float32, int64
-from opforge.contract.samples import Sample
-from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
+from opforge.contract.samples import Sample, integers
+from opforge.contract.signature import NO_DEFAULT, SEED_SHAPE, Kind, Parameter
 from opforge.errors import Error, suggestion
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype
+from opforge.quality.lists import items, tensors_in
 
 CPU = torch.device("cpu")
 
@@ -107,16 +108,23 @@ def _make_case(
 
     assemble = functools.partial(_assemble, contract, sample, dtype, generator.device)
     args = assemble(fill)
-    wanted = () if contract.overwritten else sample.get("_gradients", contract.names)
-    leading = args[contract.leading]
+    # Many operators that keep state are for inference alone, and a rule shows that one is not.
+    trains = contract.rules or not contract.overwritten
+    wanted = sample.get("_gradients", contract.names if trains else ())
+    leading = contract.leading_tensor(args)
     label = repr(Tensor(tuple(leading.shape), own_dtype(leading.dtype)))
+    if contract.leading in contract.lists:
+        label += f" in a list of {len(args[contract.leading])}"
     for name, arg in zip(contract.names, args, strict=True):
         label += f" {name}={own_dtype(arg)}" if isinstance(arg, torch.dtype) else ""
     return Case(
         label=f"{label} {sample.get('_label', '')}".strip(),
         args=args,
         differentiable=tuple(
-            i for i in contract.tensors if is_arithmetic(args[i]) and contract.names[i] in wanted
+            index
+            for index in contract.holders
+            if contract.names[index] in wanted and index not in contract.overwritten
+            if any(map(is_arithmetic, tensors_in([args[index]])))
         ),
         sources=tuple(sources),
         assemble=assemble,
@@ -132,8 +140,12 @@ def _assemble(
     contract: Contract, sample: Mapping[str, Any], dtype: DType, device: torch.device, fill: _Fill
 ) -> tuple[Any, ...]:
     """Calls `fill` in the same order each time."""
-    given = {each.name: _given(contract, each, sample) for each in contract.parameters}
-    tensors = [each for each in contract.parameters if isinstance(given[each.name], Sample)]
+    given = [_given(contract, parameter, sample) for parameter in contract.parameters]
+    tensors = {
+        name: (described, _dtype_of(contract, contract.parameters[index], dtype))
+        for index in contract.holders
+        for name, described in items(contract.names[index], given[index]).items()
+    }
     made: dict[str | int, torch.Tensor] = {}
 
     def make(name: str, described: Sample, default: DType) -> torch.Tensor:
@@ -142,15 +154,15 @@ def _assemble(
             return fill(name, described, chosen)
         return _derive(contract, name, described, source).to(device, chosen).contiguous()
 
-    def argument(parameter: Parameter) -> torch.Tensor:
-        if (name := parameter.name) not in made:
-            made[name] = make(name, given[name], _dtype_of(contract, parameter, dtype))
+    def argument(name: str) -> torch.Tensor:
+        if name not in made:
+            made[name] = make(name, *tensors[name])
         return made[name]
 
     def source(name: str, described: Sample) -> torch.Tensor:
-        for parameter in tensors:
-            if given[parameter.name] is described:
-                return argument(parameter)
+        for other, (its_sample, _) in tensors.items():
+            if its_sample is described:
+                return argument(other)
         if (key := id(described)) not in made:
             if described.fill == "derived" and described.dtype is None:
                 made[key] = _derive(contract, name, described, source)
@@ -159,7 +171,8 @@ def _assemble(
                 made[key] = make(f"the source of {name}", described, default)
         return made[key]
 
-    return tuple((given | {each.name: argument(each) for each in tensors}).values())
+    arguments = map(argument, tensors)
+    return tuple(contract.map_tensors(lambda _: next(arguments), given))
 
 
 def _dtype_of(contract: Contract, parameter: Parameter, tested: DType) -> DType:
@@ -184,20 +197,25 @@ def _derive(
 
 
 def _given(contract: Contract, parameter: Parameter, sample: Mapping[str, Any]) -> Any:
-    """A Sample for a tensor; for the rest, the value that a PyTorch call takes."""
+    """A Sample for each tensor; for the rest, the value that a PyTorch call takes."""
     value = sample.get(parameter.name, parameter.default)
+    if parameter.seed and (value is None or value is NO_DEFAULT):
+        return integers(*SEED_SHAPE, low=-(2**63), high=2**63 - 1)
     problem = f"a sample of {contract.name} has no valid {parameter.name}"
     if value is NO_DEFAULT:
         raise Error(problem, fix="give it a value, since it has no default")
     if parameter.kind is Kind.TENSOR and isinstance(value, Sample):
         return value
+    listed = parameter.kind is Kind.TENSORS and isinstance(value, list | tuple)
+    if listed and all(isinstance(item, Sample) for item in value):
+        return list(value)
     try:
         plain = parameter.plain(value)
     except (TypeError, OverflowError):
-        needs = "normal(...), uniform(...), integers(...), constant(...) or derived(...)"
-        tensor = parameter.kind is Kind.TENSOR
+        fills = "normal(...), uniform(...), integers(...), constant(...) or derived(...)"
+        needs = {Kind.TENSOR: fills, Kind.TENSORS: f"a list of {fills}"}
         raise Error(
-            problem, needs=needs if tensor else parameter.type_name, found=repr(value)
+            problem, needs=needs.get(parameter.kind, parameter.type_name), found=repr(value)
         ) from None
     return TORCH_DTYPES[plain] if isinstance(plain, DType) else plain
 

@@ -8,10 +8,9 @@ import torch
 
 from opforge.contract.accuracy import Tolerance
 from opforge.quality.cases import CPU, has_float64
+from opforge.quality.lists import Named, itemwise, tensors_in
 from opforge.quality.memory import copied
 from opforge.quality.rounding import Noise, Precision, is_inexact, precision_of, rounded
-
-Named = dict[str, torch.Tensor]
 
 MOST_RUNS = 32
 """Noisy runs before a result is called wrong. Each can only widen the tolerance, so a result that
@@ -28,7 +27,7 @@ class Answers:
         self._evaluate = evaluate
         self._args = args
         self._extreme = extreme
-        self._inputs = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        self._inputs = tensors_in(args)
         device = self._inputs[0].device
         self._exact_device = device if has_float64(device) else CPU
         self._spread: Named = {}
@@ -41,7 +40,7 @@ class Answers:
     @cached_property
     def exact(self) -> Named:
         """In float64. A result whose length depends on rounding stays as the plain one is."""
-        exact = self._evaluate([self._widened(arg) for arg in self._args])
+        exact = self._evaluate(self._wide_arguments())
         return {
             name: self._widened(
                 exact[name] if is_inexact(plain) and exact[name].shape == plain.shape else plain
@@ -51,7 +50,8 @@ class Answers:
 
     def mismatch(self, name: str, got: torch.Tensor, stated: Tolerance) -> str | None:
         """How a result is wrong, in words that follow its name."""
-        plain = self.plain[name]
+        if (plain := self.plain.get(name)) is None:
+            return "is a tensor, and the reference's is None"
         if got.shape != plain.shape:
             return f"has the shape {list(got.shape)}, and the reference's is {list(plain.shape)}"
         got, plain, exact = self._widened(got), self._widened(plain), self.exact[name]
@@ -105,10 +105,10 @@ class Answers:
         if self._runs == MOST_RUNS:
             return False
         self._runs += 1
-        args = [self._widened(arg) for arg in self._args]
+        args = self._wide_arguments()
         try:
             with Noise(self._precision, self._runs):
-                results = self._evaluate([rounded(arg) for arg in args])
+                results = self._evaluate([itemwise(rounded, arg) for arg in args])
         except Exception as error:  # Noise may leave the reference's domain. Other runs may not.
             self._trouble = f" (with rounding noise, the reference raised {error!r})"
             return True
@@ -117,6 +117,9 @@ class Answers:
                 moved = _size(_distance(self._widened(results[name]), exact))
                 self._spread[name] = moved.maximum(self._spread.get(name, moved))
         return True
+
+    def _wide_arguments(self) -> list[Any]:
+        return [itemwise(self._widened, arg) for arg in self._args]
 
     def _widened(self, value: Any) -> Any:
         """A copy in float64, on a device that has it. An FP8 dtype sets a range, so it stays."""

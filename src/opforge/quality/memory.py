@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opforge.frameworks.torch.devices import TORCH_DTYPES
+from opforge.quality.lists import itemwise
 from opforge.runtime.adapter import Thunk, View, dense_strides
 
 GUARD_BYTES = 16384
@@ -38,6 +39,12 @@ LAYOUTS: dict[str, Layout] = {
         0,
     ),
 }
+
+
+def channels_last(shape: Sequence[int]) -> tuple[tuple[int, ...], int]:
+    """The second axis is innermost. In a matrix, where it is so already, the first is."""
+    axes = _axes(shape)
+    return _permuted(shape, axes[:1] + axes[2:] + axes[1:2] if len(axes) > 2 else axes[::-1]), 0
 
 
 class Guarded:
@@ -99,4 +106,4 @@ def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def copied(value: Any) -> Any:
     """For a function that may overwrite its arguments."""
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    return itemwise(lambda item: item.clone() if isinstance(item, torch.Tensor) else item, value)

@@ -11,7 +11,8 @@ from opforge.contract.accuracy import Check, Tolerance, gradient_of
 from opforge.errors import Error
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, is_arithmetic
-from opforge.quality.compare import Answers, Named
+from opforge.quality.compare import Answers
+from opforge.quality.lists import Named, argument_of, named_tensors, tensors_in
 from opforge.quality.memory import copied, same_bytes
 from opforge.quality.rounding import is_inexact, rounded
 from opforge.quality.steps import MaskFinder
@@ -72,22 +73,23 @@ class Oracle:
     def results(self, outputs: Sequence[torch.Tensor], args: Sequence[Any]) -> Named:
         """Copies of all that a call produces: its outputs and what it overwrites."""
         contract = self._contract
-        written = {contract.names[i]: args[i] for i in contract.overwritten if args[i] is not None}
+        written = named_tensors(contract, args, contract.overwritten)
         named = dict(zip(contract.outputs, outputs, strict=False)) | written
-        return {name: tensor.clone() for name, tensor in named.items()}
+        return {name: tensor.clone() for name, tensor in named.items() if tensor is not None}
 
     def differentiate(self, function: Outputs, args: Sequence[Any]) -> Named:
         """The gradient of each argument, by its name."""
         indices = self._case.differentiable
         args = with_gradients(args, indices)
-        inputs = [args[index] for index in indices]
+        named = named_tensors(self._contract, args, indices)
+        inputs = list(named.values())
         outputs = differentiable(self._contract, function(*args))
-        dtype = self._case.args[indices[0]].dtype
+        dtype = tensors_in(self._case.args[index] for index in indices)[0].dtype
         upstream = [_upstream_gradient(output, dtype) for output in outputs]
         gradients: Sequence[torch.Tensor] = [torch.zeros_like(each) for each in inputs]
         if outputs:
             gradients = torch.autograd.grad(outputs, inputs, upstream, materialize_grads=True)
-        return {self._contract.names[i]: each for i, each in zip(indices, gradients, strict=True)}
+        return dict(zip(named, gradients, strict=True))
 
     def _call_reference(self, *args: Any) -> tuple[torch.Tensor, ...]:
         return as_tuple(self._contract.invoke(self._reference, args))
@@ -107,10 +109,11 @@ class Oracle:
 
     def _problems(self, got: Named, answers: Answers | None, gradients: bool) -> Iterator[str]:
         for name, tensor in got.items():
-            stated = self._contract.accuracy.get(gradient_of(name) if gradients else name)
+            whole = argument_of(name)
+            stated = self._contract.accuracy.get(gradient_of(whole) if gradients else whole)
             problem = None
             if isinstance(stated, Check):
-                expected = answers.plain[name] if answers else None
+                expected = answers.plain.get(name) if answers else None
                 problem = self._failed(stated, tensor, expected, {} if gradients else got)
             elif answers and self._needs_comparing((gradients, name), tensor):
                 problem = answers.mismatch(name, tensor, stated or Tolerance())
@@ -131,7 +134,9 @@ class Oracle:
         name, contract = check.function.__name__, self._contract
         given = self._outputs.plain if self._outputs else {}
         values = {**given, **outputs, **dict(zip(contract.names, self._case.args, strict=True))}
-        copies = [copied(each) for each in (got, expected, *(values[use] for use in check.uses))]
+        copies = [
+            copied(each) for each in (got, expected, *(values.get(use) for use in check.uses))
+        ]
         verdict = check.function(*copies[:2], **dict(zip(check.uses, copies[2:], strict=True)))
         if isinstance(verdict, bool):
             verdict = torch.tensor(verdict)
@@ -157,7 +162,7 @@ class Oracle:
 
     def _is_in_range(self, answers: Answers) -> bool:
         """Finite, with room to spare. A mask may show through, as it does in a log_softmax."""
-        masks = [arg.isneginf().cpu() for arg in self._case.args if is_arithmetic(arg)]
+        masks = [arg.isneginf().cpu() for arg in tensors_in(self._case.args) if is_arithmetic(arg)]
         for name, plain in answers.plain.items():
             if is_inexact(plain):
                 info = torch.finfo(plain.dtype)

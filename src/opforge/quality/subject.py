@@ -14,6 +14,7 @@ from opforge.frameworks.torch.binding import Binding
 from opforge.frameworks.torch.devices import place_of
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.project.model import Project
+from opforge.quality.lists import itemwise, tensors_in
 from opforge.runtime import registry, scope
 from opforge.runtime.implementations import Implementation
 from opforge.runtime.plugins import load_plugins
@@ -63,8 +64,11 @@ def preferring(implementation: Implementation) -> contextlib.AbstractContextMana
 
 
 def with_gradients(args: Sequence[Any], indices: Sequence[int]) -> list[Any]:
-    return [arg.detach().requires_grad_() if i in indices else arg for i, arg in enumerate(args)]
+    def leaf(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().requires_grad_()
+
+    return [itemwise(leaf, arg) if i in indices else arg for i, arg in enumerate(args)]
 
 
 def differentiable(contract: Contract, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [each for each in outputs[: len(contract.returned)] if each.requires_grad]
+    return [each for each in tensors_in(outputs[: len(contract.returned)]) if each.requires_grad]

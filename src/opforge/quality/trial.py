@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 
+from opforge.contract import Contract
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.runners import as_callable, as_tuple, make_runner
 from opforge.quality.cases import Case
-from opforge.quality.compare import Named
-from opforge.quality.memory import LAYOUTS, POISONS, Guarded, as_bytes, same_bytes
+from opforge.quality.lists import Named, items, itemwise, named_tensors
+from opforge.quality.memory import (
+    LAYOUTS,
+    POISONS,
+    Guarded,
+    Layout,
+    as_bytes,
+    channels_last,
+    same_bytes,
+)
 from opforge.quality.oracle import Oracle
 from opforge.quality.subject import Subject, preferring
 from opforge.runtime.implementations import Implementation
@@ -24,9 +33,15 @@ class Wrong(Exception):
     pass
 
 
+def layouts_for(contract: Contract) -> tuple[str, ...]:
+    """Kernels that follow a memory format, or walk lists side by side, meet two more."""
+    more = ("channels last", "mixed") if contract.permuted or contract.lists else ()
+    return (*LAYOUTS, *more)
+
+
 class Trial:
     def __init__(self, subject: Subject, case: Case, layouts: Sequence[str]) -> None:
-        args = tuple(_moved(arg, subject.device) for arg in case.args)
+        args = tuple(itemwise(lambda item: _moved(item, subject.device), arg) for arg in case.args)
         self.subject = subject
         self.case = dataclasses.replace(case, args=args)
         self.layouts = layouts
@@ -54,7 +69,7 @@ class Trial:
 
     def _check_written(self, first: Named, second: Named) -> None:
         for name in self.subject.contract.outputs:
-            if first[name].shape == second[name].shape:
+            if name in first and first[name].shape == second[name].shape:
                 untouched = (as_bytes(first[name]) == POISONS[0]) & (
                     as_bytes(second[name]) == POISONS[1]
                 )
@@ -74,24 +89,36 @@ class Trial:
             allocator = memory.allocator(contract.outputs + contract.sizes)
             runner = make_runner(contract, implementation.id, prepared, call, place, allocator)
             results = self.oracle.results(as_tuple(as_callable(runner)(*args)), args)
-        for index in set(contract.tensors) - set(contract.overwritten):
-            before = self.case.args[index]
-            if before is not None and not same_bytes(args[index], before):
-                raise Wrong(f"changed {contract.names[index]}, which is not declared Overwritten")
+        read_only = [index for index in contract.holders if index not in contract.overwritten]
+        before = named_tensors(contract, self.case.args, read_only)
+        for name, after in named_tensors(contract, args, read_only).items():
+            if not same_bytes(after, before[name]):
+                raise Wrong(f"changed {name}, which is not declared Overwritten")
         if trespass := memory.trespass():
             raise Wrong(trespass)
         return results
 
     def _placed(self, memory: Guarded, layout: str) -> list[Any]:
-        arrange = LAYOUTS.get(layout, LAYOUTS["contiguous"])
+        contract, args = self.subject.contract, self.case.args
 
-        def place(name: str, values: torch.Tensor) -> torch.Tensor:
+        def place(name: str, values: torch.Tensor, arrange: Layout) -> torch.Tensor:
             if _is_broadcast(values):
                 return memory.place(name, values[:1], arrange).expand_as(values)
             return memory.place(name, values, arrange)
 
-        pairs = zip(self.subject.contract.names, self.case.args, strict=True)
-        return [place(name, arg) if torch.is_tensor(arg) else arg for name, arg in pairs]
+        placed = (
+            place(name, values, _arrangement(layout, number + item))
+            for number, index in enumerate(contract.holders)
+            for item, (name, values) in enumerate(items(contract.names[index], args[index]).items())
+        )
+        return contract.map_tensors(lambda _: next(placed), args)
+
+
+def _arrangement(layout: str, turn: int) -> Layout:
+    """In the mixed layout, neighbours differ: among the arguments, and along a list."""
+    if layout == "channels last" or (layout == "mixed" and turn % 2 == 0):
+        return channels_last
+    return LAYOUTS.get(layout, LAYOUTS["contiguous"])
 
 
 def _is_broadcast(values: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from opforge.contract import Contract
 from opforge.errors import Error
 from opforge.quality.cases import Case, Source, is_arithmetic
+from opforge.quality.lists import argument_of
 
 TINY = 2.0**-12
 """Squares vanish beside a norm's eps, and some float16 values are subnormal."""
@@ -27,7 +28,8 @@ def broadcast(contract: Contract, case: Case) -> Case | None:
     changes = {
         number: values[:1].expand_as(values)
         for number, (name, sample, values) in enumerate(case.sources)
-        if sample.fill in ("normal", "uniform") and name in read_only and values.shape[:1] > (1,)
+        if sample.fill in ("normal", "uniform") and values.shape[:1] > (1,)
+        if argument_of(name) in read_only
     }
     return case.changed(changes) if changes else None
 
@@ -37,6 +39,7 @@ class Variants:
 
     In each case, all tensors turn negative or tiny together, and the first turns large or masked.
     Since a product of two can leave the range, each also turns tiny, large and masked alone, once.
+    The tensors of a list count as one.
     """
 
     def __init__(self, kinds: Sequence[str]) -> None:
@@ -45,20 +48,30 @@ class Variants:
 
     def of(self, case: Case) -> Iterator[Case]:
         costly = any(source.values.numel() > _COSTLY for source in case.sources)
+        names = [argument_of(source.name) for source in case.sources]
         for kind in self._kinds:
             able = [i for i, source in enumerate(case.sources) if _may_become(kind, source)]
-            new = [i for i in able if (kind, case.sources[i].name) not in self._covered]
+            new = [i for i in able if (kind, names[i]) not in self._covered]
             self._covered |= {
-                (kind, case.sources[i].name)
-                for i in able
-                if case.sources[i].values.numel() >= _SIZEABLE
+                (kind, names[i]) for i in able if case.sources[i].values.numel() >= _SIZEABLE
             }
-            groups = [[i] for i in new if kind != "negative"]
+            groups = [] if kind == "negative" else _by_list(case, new)
             if able and (new or not costly):
-                groups.insert(0, able if kind in ("negative", "tiny") else able[:1])
+                groups.insert(0, able if kind in ("negative", "tiny") else _by_list(case, able)[0])
             for group in dict.fromkeys(map(tuple, groups)):
                 if variant := _variant(case, kind, group):
                     yield variant
+
+
+def _by_list(case: Case, numbers: Sequence[int]) -> list[list[int]]:
+    """Sources in groups: those of one list together, and each other alone."""
+    groups: dict[str | int, list[int]] = {}
+    for number in numbers:
+        name = case.sources[number].name
+        groups.setdefault(argument_of(name) if argument_of(name) != name else number, []).append(
+            number
+        )
+    return list(groups.values())
 
 
 def _may_become(kind: str, source: Source) -> bool:
@@ -87,7 +100,7 @@ def _variant(case: Case, kind: str, numbers: Sequence[int]) -> Case | None:
         changed = case.changed(changes)
     except Error:  # What derives from these values cannot take them.
         return None
-    names = " and ".join(case.sources[number].name for number in numbers)
+    names = " and ".join(dict.fromkeys(argument_of(case.sources[each].name) for each in numbers))
     return dataclasses.replace(changed, label=f"{case.label} with {names} {kind}", variant=kind)
 
 

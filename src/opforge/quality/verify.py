@@ -9,13 +9,14 @@ from opforge.contract import complex128, float64
 from opforge.contract.accuracy import Check
 from opforge.errors import Error
 from opforge.quality.cases import CPU, has_float64, make_cases, read_samples
-from opforge.quality.memory import LAYOUTS
 from opforge.quality.results import CONTRACT, DeviceLost, Result, Step, Watcher
 from opforge.quality.subject import Subject
-from opforge.quality.trial import Declined, Trial, Wrong
+from opforge.quality.trial import Declined, Trial, Wrong, layouts_for
 from opforge.quality.variants import Variants, broadcast
 from opforge.runtime import scope
 from opforge.runtime.implementations import REFERENCE, Implementation
+
+_BACKWARD_LAYOUTS = ("contiguous", "rows permuted", "channels last")
 
 
 def _unwatched(step: Step) -> None:
@@ -106,7 +107,7 @@ def _trials(subject: Subject) -> Iterator[Trial]:
     for dtype in dtypes:
         cases = list(make_cases(contract, samples, dtype, CPU))
         for case in cases:
-            yield Trial(subject, case, tuple(LAYOUTS))
+            yield Trial(subject, case, layouts_for(contract))
             if repeated := broadcast(contract, case):
                 yield Trial(subject, repeated, ("broadcast",))
         variants = Variants(contract.sample_variants)
@@ -136,7 +137,7 @@ def _run(trial: Trial, implementation: Implementation, result: Result, watch: Wa
         try:
             with _blaming(result, where, device, watch):
                 got = trial.check_forward(implementation, layout)
-                if layout in ("contiguous", "rows permuted") and trial.oracle.knows_gradients(got):
+                if layout in _BACKWARD_LAYOUTS and trial.oracle.knows_gradients(got):
                     watch(Step(result, f"{where}, backward"))
                     trial.check_backward(implementation, layout)
             if result.ok and trial.case.variant:

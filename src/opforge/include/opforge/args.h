@@ -21,6 +21,9 @@ class Input {
         name_(name),
         alignment_(tensor_ ? values[index].alignment : OPFORGE_MAX_ALIGNMENT),
         index_(index) {}
+  // One tensor of a list.
+  Input(const OpforgeTensor* tensor, int alignment, int index, const char* name)
+      : tensor_(tensor), name_(name), alignment_(alignment), index_(index) {}
 
   explicit operator bool() const { return tensor_ != nullptr; }
   const OpforgeTensor* raw() const { return tensor_; }
@@ -60,6 +63,29 @@ class Input {
 
   bool contiguous() const { return ndim() == 0 || row_stride() == size(-1); }
 
+  // Whether it is contiguous in some order of its axes, as a channels-last tensor is.
+  bool dense() const {
+    const int64_t count = numel();
+    for (int64_t covered = 1; covered < count;) {
+      int axis = 0;
+      while (axis < ndim() && (size(axis) == 1 || stride(axis) != covered)) ++axis;
+      if (axis == ndim()) return false;
+      covered *= size(axis);
+    }
+    return true;
+  }
+
+  // Whether both have one shape, and each element at the same offset.
+  bool same_layout(const Input& other) const {
+    if (ndim() != other.ndim()) return false;
+    const bool empty = numel() == 0;
+    for (int axis = 0; axis < ndim(); ++axis) {
+      if (size(axis) != other.size(axis)) return false;
+      if (!empty && size(axis) > 1 && stride(axis) != other.stride(axis)) return false;
+    }
+    return true;
+  }
+
   const void* address() const {
     return tensor_ ? static_cast<const char*>(tensor_->data) + tensor_->byte_offset : nullptr;
   }
@@ -89,6 +115,42 @@ class Output : public Input {
     return const_cast<T*>(Input::data<T>());
   }
 };
+
+// A list of Input or Output tensors, which have one dtype. An absent list is false and empty.
+template <typename Tensor>
+class Tensors {
+ public:
+  Tensors(const OpforgeValue* values, int index, const char* name)
+      : value_(values[index]), name_(name), index_(index) {}
+
+  explicit operator bool() const { return value_.kind == OPFORGE_TENSORS; }
+  int index() const { return index_; }
+  int64_t size() const { return *this ? value_.length : 0; }
+  // The least among the tensors, each of which reports the same.
+  int alignment() const { return size() ? value_.alignment : OPFORGE_MAX_ALIGNMENT; }
+  Tensor operator[](int64_t item) const {
+    return Tensor(value_.as.tensors + item, value_.alignment, index_, name_);
+  }
+
+  struct Iterator {
+    const Tensors* list;
+    int64_t item;
+
+    Tensor operator*() const { return (*list)[item]; }
+    void operator++() { ++item; }
+    bool operator!=(const Iterator& other) const { return item != other.item; }
+  };
+  Iterator begin() const { return {this, 0}; }
+  Iterator end() const { return {this, size()}; }
+
+ private:
+  OpforgeValue value_;
+  const char* name_;
+  int index_;
+};
+
+using Inputs = Tensors<Input>;
+using Outputs = Tensors<Output>;
 
 class Text {
  public:
@@ -122,6 +184,22 @@ class Ints {
 
  private:
   const int64_t* data_;
+  int64_t size_;
+};
+
+class Floats {
+ public:
+  explicit Floats(const OpforgeValue& value)
+      : data_(value.kind == OPFORGE_FLOATS ? value.as.reals : nullptr),
+        size_(value.kind == OPFORGE_FLOATS ? value.length : 0) {}
+
+  int64_t size() const { return size_; }
+  double operator[](int64_t index) const { return data_[index]; }
+  const double* begin() const { return data_; }
+  const double* end() const { return data_ + size_; }
+
+ private:
+  const double* data_;
   int64_t size_;
 };
 

@@ -82,12 +82,19 @@ class Plan : public Phase {
   }
 
   // For strided kernels: plan runs again, with a contiguous and aligned copy of this tensor.
-  Status copy(const Input& tensor) {
-    plan_->copy_mask |= uint64_t{1} << tensor.index();
-    return {OPFORGE_COPY};
+  // What the kernel writes there is copied back. A list's tensors are copied only where need be.
+  Status copy(const Input& tensor) { return copy_value(tensor.index()); }
+  template <typename Tensor>
+  Status copy(const Tensors<Tensor>& list) {
+    return copy_value(list.index());
   }
 
  private:
+  Status copy_value(int index) {
+    plan_->copy_mask |= uint64_t{1} << index;
+    return {OPFORGE_COPY};
+  }
+
   OpforgePlan* plan_;
 };
 
@@ -213,6 +220,12 @@ int32_t guarded(const Phase& phase, const Function& function) noexcept {
   }
 }
 
+// Of a tensor, or of a list that is not empty.
+inline DType first_dtype(const OpforgeValue& value) {
+  const OpforgeTensor& first = value.kind == OPFORGE_TENSORS ? *value.as.tensors : *value.as.tensor;
+  return {first.dtype.code, first.dtype.bits};
+}
+
 template <typename Args, State<Args>* (*create)(DType)>
 OpforgeKernel describe(bool strided) {
   OpforgeKernel kernel{};
@@ -224,7 +237,7 @@ OpforgeKernel describe(bool strided) {
     Plan plan(context, out);
     State<Args>* state = nullptr;
     const int32_t code = guarded(plan, [&] {
-      const DType dtype = Input(values, Args::opforge_leading, "").dtype();
+      const DType dtype = first_dtype(values[Args::opforge_leading]);
       state = create(dtype);
       return state ? state->plan(Args::opforge_from(values), plan)
                    : plan.decline("has no %s variant", dtype.name());

@@ -59,6 +59,7 @@ struct Avx2 {
     OPFORGE_AVX2 Vec operator-(const Vec& other) const { return value - other.value; }
     OPFORGE_AVX2 Vec operator*(const Vec& other) const { return value * other.value; }
     OPFORGE_AVX2 Vec operator/(const Vec& other) const { return value / other.value; }
+    OPFORGE_AVX2 Vec sqrt() const { return _mm256_sqrt_ps(value); }
     OPFORGE_AVX2 Vec fma(const Vec& factor, const Vec& addend) const {
       return _mm256_fmadd_ps(value, factor.value, addend.value);
     }

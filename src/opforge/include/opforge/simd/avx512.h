@@ -52,6 +52,7 @@ struct Avx512 {
     OPFORGE_AVX512 Vec operator-(const Vec& other) const { return value - other.value; }
     OPFORGE_AVX512 Vec operator*(const Vec& other) const { return value * other.value; }
     OPFORGE_AVX512 Vec operator/(const Vec& other) const { return value / other.value; }
+    OPFORGE_AVX512 Vec sqrt() const { return _mm512_sqrt_ps(value); }
     OPFORGE_AVX512 Vec fma(const Vec& factor, const Vec& addend) const {
       return _mm512_fmadd_ps(value, factor.value, addend.value);
     }

@@ -40,6 +40,7 @@ struct Neon {
     Vec operator-(const Vec& other) const { return vsubq_f32(value, other.value); }
     Vec operator*(const Vec& other) const { return vmulq_f32(value, other.value); }
     Vec operator/(const Vec& other) const { return vdivq_f32(value, other.value); }
+    Vec sqrt() const { return vsqrtq_f32(value); }
     Vec fma(const Vec& factor, const Vec& addend) const {
       return vfmaq_f32(addend.value, value, factor.value);
     }

@@ -31,6 +31,7 @@ struct Scalar {
     Vec operator-(const Vec& other) const { return Vec(value - other.value); }
     Vec operator*(const Vec& other) const { return Vec(value * other.value); }
     Vec operator/(const Vec& other) const { return Vec(value / other.value); }
+    Vec sqrt() const { return Vec(__builtin_sqrtf(value)); }
     // this * factor + addend
     Vec fma(const Vec& factor, const Vec& addend) const { return *this * factor + addend; }
     // Where either is NaN, these give `other`.
