@@ -3,6 +3,7 @@
 import enum
 import inspect
 import numbers
+import traceback
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -170,9 +171,27 @@ def unused_prefix(names: Sequence[str]) -> str:
     return prefix
 
 
+def annotation_advice(error: Exception) -> str:
+    """For Annotated[Tensor, [a, b]] | None, which older releases of Python refuse by themselves."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not (frames and frames[-1].filename == typing.__file__ and "unhashable" in str(error)):
+        return ""
+    return (
+        "write Annotated[Tensor | None, [a, b]] or Annotated[Tensor, a, b] | None, "
+        "since this Python cannot take a list of dtypes to the left of |"
+    )
+
+
 def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...], list[bool]]:
     """The function's parameters, and for each output whether it may be None."""
-    hints = typing.get_type_hints(function, include_extras=True)
+    try:
+        hints = typing.get_type_hints(function, include_extras=True)
+    except TypeError as error:  # From annotations that Python kept as text.
+        raise Error(
+            f"cannot read the annotations of {function.__name__}",
+            found=f"TypeError: {error}",
+            fix=annotation_advice(error),
+        ) from error
     parameters = tuple(
         _read_parameter(function.__name__, declared, hints.get(name))
         for name, declared in inspect.signature(function).parameters.items()

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
+from opforge.contract.signature import annotation_advice
 from opforge.errors import Error
 
 _PREFIX = "_opforge_project_"
@@ -88,7 +89,11 @@ class Modules:
             except BaseException as error:
                 del sys.modules[name]
                 if isinstance(error, Exception):
-                    raise Error(f"cannot load {_place(path, error)}", found=_say(error)) from error
+                    raise Error(
+                        f"cannot load {_place(path, error)}",
+                        found=_say(error),
+                        fix=annotation_advice(error),
+                    ) from error
                 raise
             return module
 

@@ -76,7 +76,8 @@ def has_float64(device: torch.device) -> bool:
     """Found by trying: some devices refuse it, and some take float32 for it with a warning."""
     needs_53_bits = torch.tensor([1 + 2**-40], dtype=torch.float64)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             there = needs_53_bits.to(device, torch.float64)
             return there.dtype == torch.float64 and (there - 1).item() == 2**-40
     except (RuntimeError, TypeError):
