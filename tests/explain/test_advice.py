@@ -70,6 +70,7 @@ def test_the_user_of_a_wheel_is_not_told_to_edit_it(log):
         ("cross-device-rename", "OSError: [Errno 18] Invalid cross-device link: 'a' -> 'b'"),
         ("extension-not-installed", "ModuleNotFoundError: No module named 'myops._C'"),
         ("noexec-mount", "OSError: /tmp/c/k.so: failed to map segment from shared object"),
+        ("executable-stack", "OSError: a.so: cannot enable executable stack as shared object"),
         ("python-abi-mismatch", "ImportError: a.so: undefined symbol: _PyGen_Send"),
         ("build-isolation", ISOLATED + "ModuleNotFoundError: No module named 'pkg_resources'"),
         ("vendor-sdk-mismatch", f"ImportError: {SITE}/a.so: undefined symbol: dnnl_sgemm"),
