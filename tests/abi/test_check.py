@@ -9,7 +9,7 @@ import pytest
 
 from opforge.diagnose.abi.check import check
 from support import cli, python, run
-from support.abi import shared_library
+from support.abi import on_noexec_mount, shared_library
 
 CALLER = "int dep(void); int use(void) { return dep(); }"
 CALLEE = "int dep(void) { return 1; }"
@@ -244,3 +244,78 @@ def test_the_command_fails_for_a_problem(tmp_path):
     assert (done.returncode, report["ok"]) == (1, False)
     assert report["problems"][0]["kind"] == "undefined-symbol"
     assert "needs dep" in report["problems"][0]["detail"]
+
+
+def thread_local(size, model="initial-exec", more=""):
+    attributes = f'__attribute__((tls_model("{model}"){more}))'
+    return f"__thread char block[{size}] {attributes}; int dep(void) {{ return block[0]; }}"
+
+
+@pytest.mark.parametrize(
+    ("code", "flags", "expected"),
+    [
+        (thread_local(1500), [], []),
+        (thread_local(1800), [], ["static-tls"]),
+        ("static " + thread_local(1800), [], ["static-tls"]),
+        (thread_local(8, more=", aligned(256)"), [], ["static-tls"]),
+        (thread_local(65536, "global-dynamic"), [], []),
+        (CALLEE, ["-Wl,-z,nodlopen"], ["needs-preload"]),
+        (CALLEE, ["-fsanitize=address"], ["needs-preload"]),
+        (CALLEE, ["-fsanitize=thread"], ["needs-preload"]),
+        (CALLEE, ["-fsanitize=undefined"], []),
+    ],
+)
+def test_what_dlopen_refuses_is_refused_in_a_dependency_too(tmp_path, code, flags, expected):
+    dep = shared_library(tmp_path / "lib/libdep.so", code, "-Wl,--no-as-needed", *flags)
+    assert kinds(dep) == expected
+    assert kinds(plugin(tmp_path), dep.parent) == expected
+
+
+@pytest.mark.parametrize("variable", ["LD_PRELOAD", "GLIBC_TUNABLES"])
+def test_static_tls_fits_when_room_is_made_at_the_start(tmp_path, monkeypatch, variable):
+    library = shared_library(tmp_path / "a.so", thread_local(4000))
+    tunable = "glibc.rtld.optional_static_tls=4000"
+    monkeypatch.setenv(variable, str(library) if variable == "LD_PRELOAD" else tunable)
+    assert kinds(library) == []
+
+
+def test_a_program_or_another_systems_library_is_no_dependency(tmp_path, dep):
+    library = plugin(tmp_path)
+    dep.write_bytes(dep.read_bytes()[:7] + b"\x09" + dep.read_bytes()[8:])  # FreeBSD.
+    assert kinds(library, dep.parent) == ["not-loadable"]
+    run("gcc", "-xc", "-", "-pie", "-rdynamic", "-o", dep, input=CALLEE + "int main(void) {}")
+    assert kinds(library, dep.parent) == ["not-loadable"]
+
+
+def test_an_executable_stack_is_refused_from_glibc_2_41(tmp_path, monkeypatch):
+    library = shared_library(tmp_path / "a.so", CALLEE, "-Wl,-z,execstack")
+    problems(library)
+    for version, expected in (("2.40", []), ("2.41", ["executable-stack"])):
+        monkeypatch.setattr("platform.libc_ver", lambda version=version: ("glibc", version))
+        assert [problem.kind for problem in check(library).problems] == expected
+
+
+def test_a_frameworks_library_is_bound_among_what_its_import_loads(tmp_path):
+    package = tmp_path / "framework"
+    supplier = shared_library(package / "lib/libsupplier.so", CALLEE)
+    needy = shared_library(package / "lib/libneedy.so", CALLER)
+    module = package / "_core.cpython-311-x86_64-linux-gnu.so"
+    shared_library(module, "", "-Wl,--no-as-needed", needy, supplier)
+    (package / "__init__.py").touch()
+    first = f"ctypes.CDLL({str(module)!r})"
+    linked = shared_library(tmp_path / "a.so", "", "-Wl,--no-as-needed", needy)
+    assert kinds(linked, package, first=first) == []
+    unlinked = shared_library(tmp_path / "b.so", CALLER, "-Wl,--no-as-needed", needy)
+    assert kinds(unlinked, package, first=first) == ["undefined-symbol"]
+
+
+def test_a_noexec_mount_is_named_by_check_and_by_explain(tmp_path, dep):
+    script = """
+        cp "$1" .
+        "$PYTHON" -m opforge abi check libdep.so
+        "$PYTHON" -c 'import ctypes; ctypes.CDLL("./libdep.so")' 2> log
+        "$PYTHON" -m opforge explain log
+    """
+    printed = on_noexec_mount(tmp_path / "mount", script, dep).stdout
+    assert f"noexec-mount: libdep.so is on {tmp_path}/mount, which is mounted noexec" in printed
+    assert "1. noexec-mount" in printed

@@ -39,7 +39,10 @@ SAME = {
     "void": ("unsigned f(void);", "unsigned int f();"),
     "qualification": ("namespace a { void f(a::T); }", "namespace a { void f(T); }"),
     "nesting": ("namespace a { namespace b { int f(); } }", "namespace a::b { int f(); }"),
-    "inline namespace": ("namespace a { int f(); }", "namespace a::inline v2 { int f(); }"),
+    "inline namespace": (
+        "namespace a { inline namespace v2 { int f(); } }",
+        "namespace a::inline v2 { int f(); }",
+    ),
     "order": ("int f(); int g();", "int g(); int f();"),
     "repetition": ("int f();", "int f(); int f();"),
     "export macros": (
@@ -150,6 +153,14 @@ CHANGES = [
     ("using P = A *;", "using P = B *;", "changed P source"),
     ("constexpr int kSize = 1'000;", "constexpr int kSize = 2'000;", "changed kSize meaning"),
     ("#define LIB_VERSION 1", "#define LIB_VERSION 2", "changed LIB_VERSION none"),
+    ("const int kVersionMajor = 1;", "const int kVersionMajor = 2;", "changed kVersionMajor none"),
+    ("#define CONVERSION 1", "#define CONVERSION 2", "changed CONVERSION meaning"),
+    ("#define VERSION_BYTES 1", "#define VERSION_BYTES 2", "changed VERSION_BYTES meaning"),
+    (
+        "struct A { static constexpr int N = 1; };",
+        "struct A { static constexpr int N = 2; };",
+        "changed A::N meaning",
+    ),
     ("#define M(a) f(a)", "#define M(a, b) f(a, b)", "changed M source"),
     ("#define M(a) f(a); sync()", "#define M(a) f(a)", "changed M meaning"),
     (

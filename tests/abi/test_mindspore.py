@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from support import TOOLS, cli, python
+from support import TOOLS, cli, python, run
 from support.abi import error_lines, shared_library
 
 pytestmark = pytest.mark.slow
@@ -106,3 +106,12 @@ def test_check_agrees_with_the_loader(plugin, version, loads):
         [detail] = [p["detail"] for p in report["problems"] if "PixelShuffle" in p["detail"]]
         needed, nearest = detail.split("; the nearest")
         assert "OpRunner" in needed and "OpRunner" not in nearest
+
+
+def test_a_library_that_only_mindspores_import_completes_is_accepted(tmp_path):
+    folder = package("2.10.0")
+    links = ("-Wl,--no-as-needed", f"-L{folder}/lib", "-lmindspore_cpu", "-lmindspore_tools")
+    library = shared_library(tmp_path / "user.so", "", *links)
+    code = "import ctypes, os, sys, mindspore; ctypes.CDLL(sys.argv[1]); os._exit(0)"
+    run(TOOLS / "mindspore-2.10.0/bin/python", "-c", code, library)
+    assert cli("abi", "check", library, "--against", folder).stdout.startswith("ok:")

@@ -1,7 +1,10 @@
 """Small releases and binaries for the tests of `opforge abi`."""
 
 import re
+import sys
 import zipfile
+
+import pytest
 
 from opforge.diagnose.abi.diff import diff
 from opforge.diagnose.abi.release import open_releases
@@ -58,3 +61,14 @@ def shared_library(path, code, *flags, language="c"):
         input=code,
     )
     return path
+
+
+def on_noexec_mount(folder, script, *arguments, env=None):
+    """Runs a shell script in a noexec tmpfs that only it sees. $PYTHON is this interpreter."""
+    folder.mkdir()
+    mounted = ["unshare", "-rm", "sh", "-c"]
+    mount = 'mount -t tmpfs -o noexec none "$0" && cd "$0" || exit'
+    if run(*mounted, mount, folder, check=False).returncode:
+        pytest.skip("this machine does not allow a private mount namespace")
+    variables = {"PYTHON": sys.executable, **(env or {})}
+    return run(*mounted, f"{mount}\n{script}", folder, *arguments, env=variables, check=False)

@@ -29,6 +29,11 @@ _HIDDEN_VERSION = 0x8000
 _LOCAL, _WEAK, _UNIQUE = 0, 2, 10
 _WEAK_VERSION = 2
 _NO_DEFAULT_LIBRARIES = 0x800
+_NO_DLOPEN, _PIE = 0x40, 0x8000000
+_EXECUTE = 1
+_LINUX = ("ELFOSABI_SYSV", "ELFOSABI_LINUX")
+_STATIC_TLS_RELOCATIONS = {"EM_X86_64": 18, "EM_AARCH64": 1030}
+"""R_X86_64_TPOFF64 and R_AARCH64_TLS_TPREL."""
 _PROCESSORS = {"EM_X86_64": "x86-64", "EM_386": "x86", "EM_RISCV": "RISC-V"}
 _OTHER_FORMATS = {
     b"PK\3\4": "a wheel or zip archive; unpack it, and name a library in it",
@@ -67,6 +72,11 @@ class Symbol(NamedTuple):
     version: str = ""
 
 
+class Block(NamedTuple):
+    size: int = 0
+    alignment: int = 0
+
+
 @dataclass(frozen=True)
 class Symbols:
     imported: tuple[Symbol, ...]
@@ -94,6 +104,7 @@ class Elf:
             self._file = file = ELFFile(self._data)  # type: ignore[arg-type, unused-ignore]
             self._order = "<" if file.little_endian else ">"
             self._wide = file.elfclass == 64
+            self.is_for_linux = file["e_ident"]["EI_OSABI"] in _LINUX
             self.kind = str(file["e_type"])
             self.processor = _processor(str(file["e_machine"]), file.elfclass, file.little_endian)
             self._segments = self._headers(
@@ -154,6 +165,37 @@ class Elf:
     def uses_default_folders(self) -> bool:
         return not self._tags.get(Tag.FLAGS_1, 0) & _NO_DEFAULT_LIBRARIES
 
+    @property
+    def forbids_dlopen(self) -> bool:
+        return bool(self._tags.get(Tag.FLAGS_1, 0) & _NO_DLOPEN)
+
+    @property
+    def is_executable(self) -> bool:
+        return self.kind == "ET_EXEC" or bool(self._tags.get(Tag.FLAGS_1, 0) & _PIE)
+
+    @property
+    def needs_executable_stack(self) -> bool:
+        """On x86, a file that does not say is taken to need one."""
+        stack = self._segment("PT_GNU_STACK")
+        return bool(stack.p_flags & _EXECUTE) if stack else self.processor.startswith("x86")
+
+    def fits_pages(self, page_bytes: int) -> bool:
+        return not any((load.p_vaddr - load.p_offset) % page_bytes for load in self._loads)
+
+    @functools.cached_property
+    def static_tls(self) -> Block:
+        """Its thread-local variables, if it reaches any of them by the initial-exec model."""
+        segment = self._segment("PT_TLS")
+        wanted = _STATIC_TLS_RELOCATIONS.get(self._file["e_machine"])
+        if segment is None or not self._wide:
+            return Block()
+        with self.reading("relocations"):
+            for index in {index for index, kind in self._relocations() if kind == wanted}:
+                (section,) = self._unpack("6xH", self.offset(self._tags[Tag.SYMTAB]) + 24 * index)
+                if section or not index:
+                    return Block(segment.p_memsz, segment.p_align)
+        return Block()
+
     @functools.cached_property
     def versions_defined(self) -> dict[int, str]:
         """By the index that symbols use. Index 1 is the file's own name."""
@@ -183,7 +225,7 @@ class Elf:
         imported, exported, versioned = [], set(), set()
         defined, needed = self.versions_defined, self.versions_needed
         with self.reading("symbol table"):
-            relocated = self._relocated()
+            relocated = {index for index, _ in self._relocations()}
             count = max(self._hashed_count(), max(relocated, default=0) + 1)
             table = self._table("IBxH16x" if self._wide else "I8xBxH", Tag.SYMTAB, count)
             versions = self._table("H", Tag.VERSYM, count) if Tag.VERSYM in self._tags else None
@@ -236,6 +278,9 @@ class Elf:
             raise ValueError
         return [layout.parse(bytes(self._view(offset + i * size, size))) for i in range(count)]
 
+    def _segment(self, kind: str) -> Any:
+        return next((segment for segment in self._segments if segment.p_type == kind), None)
+
     def _view(self, offset: int, size: int) -> memoryview:
         if offset + size > len(self._data):
             raise ValueError
@@ -273,7 +318,7 @@ class Elf:
     @functools.cached_property
     def _dynamic(self) -> list[tuple[int, ...]]:
         entries: list[tuple[int, ...]] = []
-        segment = next((s for s in self._segments if s.p_type == "PT_DYNAMIC"), None)
+        segment = self._segment("PT_DYNAMIC")
         if segment is None or not segment.p_filesz:
             return entries
         layout, size = ("QQ", 16) if self._wide else ("II", 8)
@@ -327,7 +372,8 @@ class Elf:
                 return last + step + 1
         raise ValueError
 
-    def _relocated(self) -> set[int]:
+    def _relocations(self) -> list[tuple[int, int]]:
+        """The distinct pairs of a symbol's index and a relocation's type."""
         word, size, shift = ("Q", 8, 32) if self._wide else ("I", 4, 8)
         found: set[int] = set()
         for tag, size_tag, has_addend in (
@@ -337,8 +383,8 @@ class Elf:
         ):
             if count := self._tags.get(size_tag, 0) // (size * (2 + has_addend)):
                 rows = self._table(f"{size}x{word}{size * has_addend}x", tag, count)
-                found.update(info >> shift for (info,) in rows)
-        return found
+                found.update(info for (info,) in rows)
+        return [divmod(info, 1 << shift) for info in found]
 
 
 def _decode(text: bytes) -> str:

@@ -16,6 +16,8 @@ from opforge.binaries.elf import Elf
 from opforge.errors import Error
 
 FRAMEWORKS = ("torch", "torch_npu", "mindspore")
+GLOBAL_LIBRARY = "libtorch_global_deps.so"
+"""Importing torch loads this with RTLD_GLOBAL, and with it the CUDA and OpenMP runtimes."""
 LOADER_CACHE = Path("/etc/ld.so.cache")
 
 
@@ -31,6 +33,8 @@ class Host:
     name: str
     libraries: dict[str, list[Path]]
     """By file name."""
+    modules: tuple[Path, ...] = ()
+    """The extension modules at the top of its package, which importing it loads."""
 
     @functools.cached_property
     def run_paths(self) -> dict[str, list[str]]:
@@ -168,7 +172,8 @@ def host_at(folder: Path, name: str = "") -> Host:
             folders[:] = sorted(set(folders) - {"include", "stubs", "__pycache__"})
             for file in filter(_LIBRARY_NAME.fullmatch, files):
                 libraries.setdefault(file, []).append(Path(parent, file))
-    return Host(name or str(folder), libraries)
+    modules = sorted(folder.glob("_*.cpython-*.so")) if (folder / "__init__.py").exists() else ()
+    return Host(name or str(folder), libraries, tuple(modules))
 
 
 def installed_frameworks() -> list[Host]:

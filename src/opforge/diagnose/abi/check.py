@@ -1,5 +1,6 @@
 """Says whether a binary will load and run here, and why not."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from opforge import platforms
 from opforge.binaries.demangle import demangle
 from opforge.binaries.elf import Elf, Symbol
 from opforge.binaries.loader import (
+    GLOBAL_LIBRARY,
     Host,
     Library,
     Process,
@@ -19,6 +21,8 @@ from opforge.binaries.loader import (
     python_program,
 )
 from opforge.diagnose.abi.gpu_code import gpu_architectures, serves
+from opforge.diagnose.abi.model import Problem
+from opforge.diagnose.abi.refusals import dlopen_refusals, mapping_refusals
 from opforge.diagnose.abi.symbols import Neighbours, string_abi, without_string_abi
 from opforge.errors import Error, Unavailable
 
@@ -26,13 +30,6 @@ MAX_EXPLAINED = 200
 """Undefined symbols past this many are listed without a search for the nearest."""
 
 _SYSTEM_VERSION = re.compile(r"(GLIBC|GLIBCXX|CXXABI|GCC)_")
-
-
-@dataclass(frozen=True)
-class Problem:
-    kind: str
-    detail: str
-    fix: str
 
 
 @dataclass(frozen=True)
@@ -70,6 +67,12 @@ def check(path: Path, against: Sequence[Path] = ()) -> Verdict:
     shared = list(process.global_scope)
     for file in preloaded:
         shared += process.open(file) if file.processor == elf.processor else []
+    imports = []
+    for host in () if is_program else in_use:
+        with contextlib.suppress(Error):  # Whatever of it the binary needs is examined below.
+            for library in host.libraries.get(GLOBAL_LIBRARY, ())[:1]:
+                shared += process.open(Elf(library))
+            imports += [process.open(Elf(module)) for module in host.modules]
     scope = process.global_scope if is_program else process.open(elf)
 
     problems = list(_missing_libraries(scope, hosts))
@@ -79,7 +82,7 @@ def check(path: Path, against: Sequence[Path] = ()) -> Verdict:
     complete = not problems  # Otherwise any symbol may be in a library that was not found.
     problems += _missing_versions(scope)
     if complete:
-        problems += _undefined_symbols(scope, [*shared, *scope], hosts)
+        problems += _undefined_symbols(scope, shared, imports, hosts)
     notes = [
         f"it finds {', '.join(names)} through {host.name}, which must be loaded first"
         for host in hosts
@@ -87,6 +90,9 @@ def check(path: Path, against: Sequence[Path] = ()) -> Verdict:
             names := [n for n, found in scope[0].needs.items() if found and found.host == host.name]
         )
     ]
+    problems += mapping_refusals([library.elf for library in scope])
+    added = [library.elf for library in scope if library not in process.global_scope]
+    problems += dlopen_refusals(added, python, notes)
     try:
         archs = gpu_architectures(path)
     except Unavailable as reason:
@@ -172,12 +178,17 @@ def _version_order(version: str) -> tuple[bool, list[int]]:
 
 
 def _undefined_symbols(
-    scope: list[Library], providers: list[Library], hosts: Sequence[Host]
+    scope: list[Library],
+    shared: list[Library],
+    imports: list[list[Library]],
+    hosts: Sequence[Host],
 ) -> Iterator[Problem]:
-    tables = [library.elf.symbols for library in dict.fromkeys(providers)]
-    neighbours = Neighbours([library.elf for library in dict.fromkeys(providers)], hosts)
+    """A library is bound when first loaded: a framework's own, among what its import loads."""
+    neighbours = Neighbours([library.elf for library in dict.fromkeys(shared + scope)], hosts)
     explained = 0
     for library in scope:
+        group = next(group for group in (shared, *imports, scope) if library in group)
+        tables = [provider.elf.symbols for provider in dict.fromkeys(shared + group)]
         told = {version for versions in _lacking_versions(library).values() for version in versions}
         for symbol in library.elf.symbols.imported:
             if symbol.version not in told and not any(table.defines(symbol) for table in tables):

@@ -107,6 +107,7 @@ class Comparison:
                         a.template == before.template,
                         a.type == before.type,
                         a.body == before.body,
+                        a.traits == before.traits,
                     ),
                 )
                 taken.add(id(after))

@@ -21,10 +21,10 @@ _NAMES = word_set(
 )
 _SPECIFIERS = word_set(
     "static virtual explicit inline constexpr consteval constinit extern mutable thread_local "
-    "typedef typename struct class enum union register"
+    "__thread _Thread_local typedef typename struct class enum union register"
 )
 _FLAGS = frozenset(["static", "virtual", "explicit", "override", "final"])
-_ENDINGS = {"= 0 ;": "pure", "= delete ;": "deleted", "= default ;": ""}
+_ENDINGS = {"= 0 ;": "pure", "= delete ;": "deleted", "= default ;": "defaulted"}
 _SYNONYMS = {
     "unsigned int": "unsigned",
     "long int": "long",
@@ -87,12 +87,16 @@ class Reading:
             elif after := declarator.next_sibling:  # A field's value lies beside its declarator.
                 value = after.next_sibling if after.type == "=" else after
                 value = value if value and value.is_named else None
+            traits = []
+            if value is not None and value.type == "bitfield_clause":
+                traits, value = [f"{''.join(self._all(value)[1:])} bits wide"], None
             yield Declaration(
                 "alias" if statement.type == "type_definition" else "variable",
                 compact(" ".join(self._all(name))),
                 type=self._type([*prefix, *self._nameless(declarator)]),
                 flags=frozenset(self._flags & {"static"}),
                 body=joined(self._all(value), self.renamed) if value else self._value,
+                traits=frozenset(traits),
             )
 
     def _function(
@@ -142,7 +146,7 @@ class Reading:
             defaults=tuple(defaults),
             type=self._type(returned),
             qualifiers=joined([*spelt[arguments:], *qualifiers], self.renamed),
-            flags=frozenset(flags - {""}),
+            flags=frozenset(flags),
             body=joined(self._words(declarator.end_byte, statement.end_byte), self.renamed).strip(
                 ";"
             ),

@@ -11,9 +11,14 @@ Finding = tuple[Effect, str]
 
 _QUALIFIED = re.compile(r"(?::: )?(?:\w+ :: )*\w+|\S+")
 _LITERAL_ONLY = possessive(r'(?:[-+() ]|\.?\d[\w.]*+|"[^"]*+"|#else)*+')
+_NAME_PARTS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_VERSION_NAME = re.compile(
+    r"\bversion(?: (?:major|minor|patch|level|micro|build|tweak|num|number|str|string|code))*$"
+)
 _FOR_SUBCLASSES = frozenset(
     ["it is now final", "it is now pure virtual", "it is no longer virtual"]
 )
+_NO_SYMBOL = frozenset(["pure", "defaulted", "deleted"])
 _GAINED: dict[str, Finding] = {
     "deleted": ("source", "it is now deleted"),
     "explicit": ("source", "it is now explicit"),
@@ -102,6 +107,8 @@ def _differences(before: Declaration, after: Declaration) -> Iterator[Finding]:
         yield from (_LOST[flag] for flag in sorted(before.flags - after.flags) if flag in _LOST)
     elif "scoped" in after.flags - before.flags:
         yield "source", "it must now be qualified with its enum"
+    yield from (("binary", f"it is no longer {t}") for t in sorted(before.traits - after.traits))
+    yield from (("binary", f"it is now {t}") for t in sorted(after.traits - before.traits))
     yield from _template(before, after)
     if before.kind in CALLABLES:
         yield from _signature(before, after)
@@ -158,7 +165,10 @@ def _signature(before: Declaration, after: Declaration) -> Iterator[Finding]:
                 yield "meaning", f"the default of parameter {index + 1} changed"
     if len(old) == len(new) and now.keys() - was.keys():
         yield "none", "a parameter has gained a default"
-    if before.body.strip() != after.body.strip():
+    only_declared = not (before.body or before.template or before.flags & _NO_SYMBOL)
+    if only_declared and after.body.strip():
+        yield "binary", "it is now defined in the header, so the library may not export it"
+    elif before.body.strip() != after.body.strip():
         yield "none", "its body changed"
 
 
@@ -173,13 +183,19 @@ def _class(before: Declaration, after: Declaration) -> Iterator[Finding]:
         yield "source", f"it no longer derives directly from {compact(' , '.join(lost))}"
     elif not _same_types(before.bases, after.bases):
         yield "binary", "its bases changed"
-    (fields, slots), (new_fields, new_slots) = before.body.split("\n"), after.body.split("\n")
-    if not same_type(fields, new_fields):
+    (types, names, slots, overloads), (new_types, new_names, new_slots, new_overloads) = (
+        found.body.replace(f"~{found.short_name}", "~").split("\n") for found in (before, after)
+    )
+    if not same_type(types, new_types) or _reordered(names, new_names):
         yield "binary", "its fields changed"
-    if slots.replace(f"~{before.short_name}", "~") != new_slots.replace(
-        f"~{after.short_name}", "~"
-    ):
+    if slots != new_slots or _reordered(overloads, new_overloads):
         yield "binary", "its virtual table changed"
+
+
+def _reordered(before: str, after: str) -> bool:
+    """Whether a member that both lists have is at another position."""
+    old, new = ({name: i for i, name in enumerate(side.split(" ; "))} for side in (before, after))
+    return any(new.get(name, position) != position for name, position in old.items())
 
 
 def _macro(before: Declaration, after: Declaration) -> Iterator[Finding]:
@@ -203,9 +219,10 @@ def _value(before: Declaration, after: Declaration) -> Finding:
         return "binary", "its value shifted"
     if before.kind == "generated":
         return "none", "its arguments changed"
-    # A release's own number is expected to change.
     is_constant = (
-        before.kind == "macro" or before.type.startswith("const") or "field" not in before.kind
+        before.kind != "field" or before.type.startswith("const") or "static" in before.flags
     )
-    expected = "VERSION" in before.short_name.upper() or not is_constant
+    # A release's own number is expected to change.
+    name = " ".join(_NAME_PARTS.findall(before.short_name)).lower()
+    expected = _VERSION_NAME.search(name) or not is_constant
     return "none" if expected else "meaning", "its value changed"

@@ -1,4 +1,4 @@
-"""What a header declares, and how two releases differ."""
+"""What a header declares, how two releases differ, and what stops a binary from loading."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -51,6 +51,8 @@ class Declaration(NamedTuple):
     """The class or enum that it is a member of."""
     file: str = ""
     line: int = 0
+    traits: frozenset[str] = frozenset()
+    """What else decides its layout or symbol, such as `packed` or `extern "C"`."""
 
     @property
     def short_name(self) -> str:
@@ -111,3 +113,10 @@ class Use:
     line: int
     text: str
     change: Change
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    detail: str
+    fix: str

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from opforge.diagnose.abi.declarators import Reading, plain_type, spell_name
@@ -29,10 +29,13 @@ from opforge.diagnose.abi.statements import (
     undecorated,
     without_macros,
 )
+from opforge.diagnose.abi.traits import C_LINKAGE, Packing, within, written_traits
 
 _DEFINE = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?(.*)", re.DOTALL)
 _INTEGER = re.compile(r"(-?) ?(0[xX][\da-fA-F]+|0|[1-9]\d{0,30})[uUlL]*")
 _DEFINITION = possessive(r"(?<=\))\s*+:(?!:).*|(?<=[\s)])\{\}[\s;]*+$", re.DOTALL)
+_PADDING = re.compile(r"\s*((?:(?:unsigned|signed|char|short|int|long|\w+_t)\b\s*)+):([^:;]+);")
+_LINKAGE = re.compile(r'extern\s*("C(?:\+\+)?")')
 _IGNORED = ("static_assert", "friend", "namespace", "asm")
 _ACCESS = frozenset(["private", "protected"])
 
@@ -43,6 +46,8 @@ class _Scope:
     is_class: bool = False
     access: str = "public"
     template_names: tuple[str, ...] = ()
+    traits: frozenset[str] = frozenset()
+    """Those that it gives to what is declared in it."""
 
     def qualify(self, name: str) -> str:
         return f"{self.name}::{name}" if self.name and name else self.name or name
@@ -52,6 +57,7 @@ class _Scope:
 class _Parser:
     file: str
     code: Code
+    packing: Packing
     declarations: list[Declaration] = field(default_factory=list)
     unparsed: list[Unparsed] = field(default_factory=list)
     _position: int = 0
@@ -78,6 +84,11 @@ class _Parser:
         kind = found.kind
         if scope.is_class:
             kind = "method" if kind == "function" else "field" if kind == "variable" else kind
+        traits = found.traits | scope.traits
+        if kind == "alias":
+            traits = found.traits
+        elif kind != "function" and not (kind == "variable" and scope.name):
+            traits -= {C_LINKAGE}  # It has no symbol, or one that is never mangled.
         self.declarations.append(
             found._replace(
                 kind=kind,
@@ -87,6 +98,7 @@ class _Parser:
                 owner=scope.name if scope.is_class else "",
                 file=self.file,
                 line=self._line,
+                traits=traits,
             )
         )
 
@@ -116,13 +128,20 @@ class _Parser:
         ):
             name = "".join(head[1:]) if head[0] == "namespace" else ""
             name = re.sub(r"::inline\w+", "", name) if "inline" in head else name
-            self.read(*blocks[0], _Scope(scope.qualify(name)))
+            self.read(*blocks[0], _Scope(scope.qualify(name), traits=within(head, scope.traits)))
             return True
+        if linkage := _LINKAGE.match(outline):
+            scope = replace(scope, traits=within(["extern", linkage[1]], scope.traits))
+        if scope.is_class and (padding := _PADDING.fullmatch(outline)):
+            width = frozenset([f"{padding[2].strip()} bits wide"])
+            found = Declaration("variable", "(padding)", type=padding[1].strip(), traits=width)
+            self._add(found, replace(scope, access="private"))
+            return True
+        traits = written_traits(outline)
         if head is not None and (at := _type_keyword(head)) is not None:
             inner = replace(scope, template_names=names)
-            self._type(
-                head[at:], words[len(head) + 2 :], statement, inner, template, "typedef" in head
-            )
+            tail = words[len(head) + 2 :]
+            self._type(head[at:], tail, statement, inner, template, "typedef" in head, traits)
             return True
         if (read := _read(outline, scope.template_names)) is None:
             return False
@@ -131,7 +150,7 @@ class _Parser:
         for found in declarations:
             if inside:
                 found = found._replace(body=f"{found.body} {joined(inside, renamed)}")
-            self._add(found, scope, found.display)
+            self._add(found._replace(traits=found.traits | traits), scope, found.display)
         return True
 
     def _type(
@@ -142,6 +161,7 @@ class _Parser:
         scope: _Scope,
         template: tuple[str, ...],
         is_typedef: bool,
+        traits: frozenset[str],
     ) -> None:
         renamed = _placeholders(scope.template_names)
         is_enum, scoped = (
@@ -153,6 +173,9 @@ class _Parser:
         angle = spelt.index("<") if "<" in spelt else len(spelt)
         declared = [w for part in split_commas(tail[:-1]) for w in part if w.isidentifier()]
         name = "".join(spelt[:angle]) or (declared.pop(0) if is_typedef and declared else "")
+        if not is_enum:
+            traits |= self.packing.at(self._line) | {*_base_traits(head[colon + 1 :], renamed)}
+            traits |= {"a union" if name else "in a union"} if head[0] == "union" else set()
         found = Declaration(
             "enum" if is_enum else "class",
             name,
@@ -161,6 +184,7 @@ class _Parser:
             flags=frozenset({"scoped"} if scoped else {"final"}.intersection(head)),
             type=" ".join(head[colon + 1 :]) if is_enum else "",
             bases=() if is_enum else tuple(_bases(head[colon + 1 :], renamed)),
+            traits=traits,
         )
         index = len(self.declarations)
         if name:
@@ -174,6 +198,8 @@ class _Parser:
         inner = _Scope(
             scope.qualify(name), bool(name) or scope.is_class, access, scope.template_names
         )
+        if not (name or is_enum):  # Its members count as those of the class around it.
+            inner = replace(inner, traits=traits | scope.traits)
         start, end = statement.blocks[0]
         first = len(self.declarations)
         if is_enum:
@@ -187,7 +213,9 @@ class _Parser:
                     d._replace(qualifiers=f"{found.qualifiers} {d.qualifiers}")
                     for d in self.declarations[first:]
                 ]
-            self.declarations[index] = self.declarations[index]._replace(body=_layout(members))
+            whole = self.declarations[index]
+            traits = whole.traits | _copying_traits(name, members)
+            self.declarations[index] = whole._replace(body=_layout(members), traits=traits)
 
     def _enumerators(self, start: int, end: int, scope: _Scope, flags: frozenset[str]) -> None:
         base, step = "", -1
@@ -209,7 +237,7 @@ class _Parser:
 def parse(file: str, data: bytes) -> Header:
     try:
         source = preprocess(decode(data))
-        parser = _Parser(file, Code(source.code))
+        parser = _Parser(file, Code(source.code), Packing(source))
         parser.read(0, len(source.code), _Scope())
     except RecursionError:
         return Header((), (Unparsed(file, 1, "the whole file: it nests too deeply", True),))
@@ -228,7 +256,10 @@ def substance(data: bytes) -> bytes:
     except RecursionError:
         return hashlib.sha256(data).digest()
     macros = [(m.name, m.parameters, m.body) for m in _macros("", source.directives)]
-    lines = filter(None, map(str.strip, source.code.split("\n")))
+    packing, numbered = Packing(source), enumerate(map(str.strip, source.code.split("\n")), 1)
+    lines: Iterable[object] = filter(None, (text for _, text in numbered))
+    if packing.is_used:
+        lines = ((text, *packing.at(number)) for number, text in numbered if text)
     return hashlib.sha256(ascii((macros, *lines)).encode()).digest()
 
 
@@ -257,7 +288,7 @@ def _prepare(
     words, constraint = split_constraint(words)
     parameters += [constraint] if constraint else []
     template = tuple(plain_type(["type", *parameter], renamed) for parameter in parameters)
-    if words[:1] == ["extern"] and words[1:2] == ['"C"'] and words[2:3] != ["{"]:
+    if words[:1] == ["extern"] and words[1:2] in (['"C"'], ['"C++"']) and words[2:3] != ["{"]:
         words = words[2:]
     return undecorated(words), template, names
 
@@ -316,11 +347,43 @@ def _bases(words: list[str], renamed: dict[str, str]) -> Iterator[str]:
             yield joined([word for word in base if word not in ("public", "virtual")], renamed)
 
 
+def _base_traits(words: list[str], renamed: dict[str, str]) -> Iterator[str]:
+    """Bases that `_bases` leaves out, or whose place in the object it does not tell."""
+    for base in split_commas(words):
+        name = compact(
+            joined([w for w in base if w not in (*_ACCESS, "public", "virtual")], renamed)
+        )
+        if "virtual" in base:
+            yield f"derived virtually from {name}"
+        elif _ACCESS.intersection(base):
+            yield f"built on the non-public base {name}"
+
+
+def _copying_traits(name: str, members: list[Declaration]) -> set[str]:
+    """A class with its own destructor or copy constructor is no longer passed in registers."""
+    copies = re.compile(rf"(?:const )?{re.escape(name)} &(?: &)?")
+    special = (
+        d.short_name == f"~{name}" or (d.short_name == name and copies.fullmatch(d.parameters[0]))
+        for d in members
+        if d.parameters is not None and "defaulted" not in d.flags
+        if len(d.parameters) == (d.short_name == name)
+    )
+    polymorphic = any("virtual" in d.flags for d in members)
+    return {"non-trivial to copy or destroy"} if not polymorphic and any(special) else set()
+
+
 def _layout(members: list[Declaration]) -> str:
-    """What a compiled user of the class relies on: its fields' types, then its virtual table."""
-    fields = [d.type for d in members if d.kind == "field" and "static" not in d.flags]
-    slots = [d.short_name for d in members if "virtual" in d.flags and "override" not in d.flags]
-    return f"{' ; '.join(fields)}\n{' '.join(slots)}"
+    """What a compiled user of the class relies on, in four lines: its fields' types, their names,
+    its virtual methods' names, and their signatures."""
+    fields = [d for d in members if d.kind == "field" and "static" not in d.flags]
+    slots = [d for d in members if "virtual" in d.flags and "override" not in d.flags]
+    lines = (
+        (" ".join([d.type, *sorted(d.traits)]) for d in fields),
+        (d.short_name for d in fields),
+        (d.short_name for d in slots),
+        (" ".join([d.short_name, *(d.parameters or ()), d.qualifiers]) for d in slots),
+    )
+    return "\n".join(" ; ".join(line) for line in lines)
 
 
 def _merged(declarations: list[Declaration]) -> list[Declaration]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opforge.diagnose.abi.patterns import possessive
-from opforge.diagnose.abi.source import LITERAL, closing, word_set
+from opforge.diagnose.abi.source import LITERAL, closing, tokens, word_set
 
 _BRACKET = possessive(rf"(?=[\"'(){{}}])(?:{LITERAL}|[(){{}}])")
 _STOP = possessive(rf"(?=[\"'({{;])(?:{LITERAL}|[({{;])")
@@ -25,7 +25,7 @@ _GOES_ON = possessive(r"\s*+[-+*/,{;(.)<>=|&?]")
 _NAMESPACE = re.compile(r'(?:inline\s+)?namespace\b|extern\s*"C(?:\+\+)?"\s*\{')
 _TYPE = re.compile(r"\b(?:class|struct|union|enum)\b")
 _DECORATION = re.compile(
-    r"__attribute__|__declspec|alignas|__launch_bounds__|__align__|_Pragma|PyObject_HEAD"
+    r"__attribute__|__declspec|alignas|_Alignas|__launch_bounds__|__align__|_Pragma|PyObject_HEAD"
     r"|__(?:host|device|global|forceinline|noinline|aicore|inline|restrict|cdecl|stdcall)(?:__)?"
     r"|(?:[A-Z0-9]+_)+(?:API|ABI|EXPORT|INLINE|NOINLINE|NODISCARD|NOEXCEPT|CONSTEXPR\d*|UNUSED|RESTRICT|DEVICE)"
     r"|(?:[A-Z0-9]+_)*DEPRECATED\w*"
@@ -112,7 +112,9 @@ class Code:
     def _defines_type(self, start: int, brace: int) -> bool:
         """Whether declarators may follow the block, as in `typedef struct {...} Name;`."""
         head = self.text[start:brace]
-        return bool(_TYPE.search(head)) and "(" not in head
+        return bool(_TYPE.search(head)) and (
+            "(" not in head or "(" not in undecorated(tokens(head))
+        )
 
 
 def undecorated(words: list[str]) -> list[str]:
