@@ -20,7 +20,7 @@ NEW_TOKENS = 48
 ROUNDS = 3
 """A multiple of the number of rivals, so that each has every place in the order equally often."""
 OPERATORS = {"rms_norm", "rope", "swiglu", "decode_linear", "decode_attention"}
-"""Every layer should call these: the first three for the prompt, and the rest for each token."""
+"""Every layer should call these: the first three in a forward pass, and the rest in generate."""
 
 
 def load() -> tuple[Any, Any, torch.Tensor]:
@@ -89,8 +89,9 @@ def main() -> int:
 
     fast = twin(stock)
     report = opforge.accelerate(fast)
-    with opforge.trace() as calls:  # The first run builds the kernels.
+    with opforge.trace() as calls, torch.no_grad():  # The first run builds the kernels.
         tokens = generate(fast, prompt)
+        fast(prompt)
     print(f"\nopforge.accelerate(model)\n{report}\n")
     if tokenizer:
         print(f"> {QUESTION}")
@@ -98,7 +99,7 @@ def main() -> int:
         generate(fast, prompt, streamer=streamer)
     else:
         print(tokens)
-    print("\nWhat ran:")
+    print("\nWhat ran, in that call and in one forward pass:")
     for (op, impl), count in Counter((call.op, call.impl) for call in calls).items():
         print(f"  {op:20} {impl:16} {count:5} calls")
     if problems := why_not_on_kernels(calls):

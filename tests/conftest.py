@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 
@@ -12,6 +13,11 @@ os.environ["OPFORGE_CACHE_DIR"] = str(REPOSITORY / "build/test-cache")
 os.environ["CCACHE_DIR"] = str(REPOSITORY / "build/test-ccache")
 # Test processes run side by side, and OpenMP threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Hundreds of processes import opforge, and each would compile it afresh.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Or Inductor compiles and runs a trial program for each instruction set, in each new cache.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,13 @@
-"""The demo, on the small model that it uses when it cannot download one."""
+"""The demo, mostly on the small model that it uses when it cannot download one."""
 
 import runpy
+import sys
 
 import pytest
 import transformers
 
 import opforge
-from support import REPOSITORY
+from support import REPOSITORY, run
 
 
 @pytest.fixture
@@ -25,6 +26,14 @@ def test_it_runs_on_kernels_and_times_every_rival(demo, capsys):
     assert status == 0, printed.out + printed.err
     rows = printed.out.partition("interleaved rounds\n")[2].splitlines()
     assert [row[:22].strip() for row in rows] == ["stock", "stock, static cache", "opforge"]
+
+
+@pytest.mark.slow
+def test_it_runs_the_pretrained_model():
+    output = run(sys.executable, REPOSITORY / "examples/demo.py").stdout
+
+    assert "small random model" not in output and "The tokens match" in output
+    assert "vendor." in output and "reference" not in output
 
 
 def test_it_fails_and_times_nothing_if_a_reference_ran(demo, capsys):

@@ -1,7 +1,6 @@
 import copy
 import inspect
 import io
-import sys
 from types import MethodType
 
 import pytest
@@ -10,7 +9,6 @@ import transformers
 from torch.testing import assert_close
 
 import opforge
-from support import REPOSITORY, run
 from support.docs import blocks
 from support.models import DENSE, SPARSE, batch, operators_of, pair, tiny
 
@@ -196,14 +194,3 @@ def test_the_manuals_example(capsys):
     exec(blocks("docs/accelerate.md", "python")[0], {})
     assert capsys.readouterr().out == blocks("docs/accelerate.md", "text")[0]
     exec(blocks("docs/accelerate.md", "python")[1], {})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("offline", [False, True])
-def test_the_demo(offline, tmp_path):
-    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": tmp_path} if offline else {}
-    output = run(sys.executable, REPOSITORY / "examples/demo.py", env=env).stdout
-    assert ("small random model" in output) == offline
-    assert "The tokens match" in output
-    assert "vendor." in output
-    assert "reference" not in output

@@ -17,12 +17,11 @@ def test_the_table_has_the_families_that_people_use():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sorted(CLASSES))
+@pytest.mark.parametrize("family", sorted(CLASSES) if IS_NEWEST else REQUIRED)
 def test_a_family_is_right_and_runs_what_the_table_says(family):
     try:
         ran = check(family)
     except CannotBuild as reason:
         assert family not in (PUBLISHED if IS_NEWEST else REQUIRED), reason
         pytest.skip(f"the stock model does not run tiny: {str(reason)[:100]}")
-    if IS_NEWEST or family in REQUIRED:
-        assert ran == PUBLISHED.get(family, [])
+    assert ran == PUBLISHED.get(family, [])

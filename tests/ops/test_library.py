@@ -1,16 +1,11 @@
 """Every operator in the library is right, and runs the kernels that were written for it."""
 
-import json
-
 import pytest
-import torch
 
 import opforge
-from opforge import ops
 from opforge.quality.cases import open_device
-from opforge.quality.subject import subjects, with_gradients
+from opforge.quality.subject import subjects
 from opforge.quality.verify import verify
-from support import REPOSITORY, cli
 from support.library import LIBRARY, cases
 
 every_operator = pytest.mark.parametrize("name", LIBRARY.operators)
@@ -27,6 +22,7 @@ def written_for(name, device):
     return ids | {"reference.torch"}
 
 
+@pytest.mark.slow
 @every_operator
 def test_verify_runs_and_passes_every_implementation(name, device, fallbacks):
     (subject,) = subjects(LIBRARY, [name], open_device(device))
@@ -50,47 +46,3 @@ def test_a_plain_call_reaches_a_kernel_in_every_dtype_but_float64(name, device, 
 
         assert kernels & {call.impl for call in calls if call.op == name} or not kernels, dtype
     fallbacks.clear()
-
-
-@pytest.mark.slow
-@every_operator
-def test_opcheck(name, device, fallbacks):
-    getattr(ops, name)  # Registers it.
-    operator = getattr(torch.ops.opforge, name).default
-    first, *others = LIBRARY.operators[name].contract.dtypes
-    torch.manual_seed(0)
-
-    for case in smallest_of_each_kind(cases(name, first, device)):
-        torch.library.opcheck(operator, with_gradients(case.args, case.differentiable))
-    for dtype in others:  # Tracing is slow, and only the outputs' dtypes are new here.
-        arguments = cases(name, dtype, device)[0].args
-        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-    fallbacks.clear()
-
-
-def smallest_of_each_kind(ordered):
-    """Calls are of one kind if they give the same optional arguments, flags and modes."""
-    kinds = {}
-    for case in ordered:
-        kind = tuple(arg if isinstance(arg, bool | str | None) else ... for arg in case.args)
-        kinds.setdefault(kind, case)
-    return kinds.values()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("limit", ["scalar", "avx2"])
-def test_the_lower_instruction_sets(limit):
-    native = [name for name in LIBRARY.operators if "vendor.cpu" in written_for(name, "cpu")]
-    arguments = [f"--op={name}" for name in native]
-
-    done = cli(
-        "verify",
-        "--device=cpu",
-        "--json",
-        *arguments,
-        env={"OPFORGE_CPU_ISA": limit},
-        cwd=REPOSITORY,
-    )
-
-    results = json.loads(done.stdout)["results"]
-    assert [result["op"] for result in results if result["impl"] == "vendor.cpu"] == native

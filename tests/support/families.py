@@ -62,7 +62,7 @@ _OWN = {
     "bailing_hybrid": {"layer_group_size": 2, "n_group": 1},
     "deepseek_v2": {"topk_method": "greedy"},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1},
-    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2},
     "longcat_flash": {"head_dim": 16, "zero_expert_num": 2},
     "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
