@@ -1,6 +1,10 @@
 """Where opforge keeps what it makes."""
 
+import contextlib
 import os
+import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -8,3 +12,16 @@ def cache_root() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = os.environ.get("OPFORGE_CACHE_DIR") or f"{caches}/opforge"
     return Path(os.path.expanduser(root)).absolute()
+
+
+def is_plain(path: str | Path) -> bool:
+    """Whether a path survives vendors' drivers and scripts, which hand it to a shell unquoted."""
+    return re.fullmatch(r"[\w@+./-]+", str(path), re.ASCII) is not None
+
+
+@contextlib.contextmanager
+def scratch_folder(near: Path) -> Iterator[Path]:
+    """An empty folder named scratch-*, with a plain path: inside `near`, if that has one."""
+    parent = next(filter(is_plain, map(os.path.realpath, (near, tempfile.gettempdir(), "/tmp"))))
+    with tempfile.TemporaryDirectory("", "scratch-", parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)

@@ -13,7 +13,7 @@ import torch
 
 import opforge
 from opforge import platforms
-from opforge.build.builder import Builder
+from opforge.build.project import build_project
 from opforge.cli.scaffold import create_project
 from opforge.frameworks.torch import host
 from opforge.frameworks.torch.calls import describe_call
@@ -102,7 +102,7 @@ def built(tmp_path_factory):
         home = machine.sdk("ascend")
         shutil.copytree(CANN / "include", home / "include", dirs_exist_ok=True)
         build_opapi(home / "lib64/libopapi.so")
-        outcomes = Builder().build_project(open_project(root / "myops"), ["ascend"])
+        outcomes = build_project(open_project(root / "myops"), ["ascend"])
     assert [outcome.reason for outcome in outcomes] == [None] * 3
     host.attach()
     cann = ctypes.CDLL(home / "lib64/libopapi.so")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opforge
-from opforge.build.jobs import free_memory_bytes, job_count
+from opforge.platforms.jobs import free_memory_bytes, job_count
 from support import cli, edit, python, run, write
 from support.building import KERNEL, build, configure, needs_nvcc, scaled, use_factor, wrapper
 

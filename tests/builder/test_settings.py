@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import opforge
 from opforge import platforms
 from opforge.build.builder import Builder
-from opforge.build.plugins.settings import read_plugins
+from opforge.build.kernel import KernelRequest
 from opforge.cli.nearest import nearest_settings
+from opforge.frameworks.mindspore.passes.settings import read_plugins
 from opforge.project.model import open_project
 from support import cli
 from support.wheels import build_wheel
@@ -107,7 +108,8 @@ def test_a_wrong_hatch_table_is_named(scaffold):
         build_wheel(scaffold)
 
 
-BUILD_KEYS = ("flags", "link-flags", "include", "libraries", "library-dirs", "needs", "cuda.archs")
+BUILD_KEYS = ("flags", "link-flags", "include", "libraries", "library-dirs", "needs", "sources")
+BUILD_KEYS += ("cuda.archs",)
 KEYS = [
     *("tool", "project", "project.name", "tool.opforge"),
     *(f"tool.opforge.{key}" for key in ("package", "require", "build", "build.cpu", "plugins")),
@@ -137,4 +139,4 @@ def test_any_value_under_any_key_is_taken_or_explained(scaffold, key, value):
         nearest_settings(scaffold)
         project = open_project(scaffold)
         read_plugins(project)
-        Builder().recipe(project.operator("scale_add"), platforms.get("cpu"))
+        Builder().recipe(KernelRequest(project.operator("scale_add"), platforms.get("cpu")))

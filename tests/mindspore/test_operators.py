@@ -7,7 +7,7 @@ import pytest
 
 import opforge
 from opforge import platforms
-from opforge.build.builder import Builder
+from opforge.build.project import build_project
 from opforge.project.model import open_library
 from support import cli, docs, python
 from support.mindspore import checks, script
@@ -39,7 +39,7 @@ def test_the_very_library_that_pytorch_calls_runs_under_mindspore(tmp_path):
     with opforge.trace() as calls:
         expected = opforge.ops.rms_norm(x, weight)
     assert calls[0].impl == "vendor.cpu"
-    (target,) = Builder().build_project(open_library(), ["cpu"], operators=["rms_norm"])
+    (target,) = build_project(open_library(), ["cpu"], operators=["rms_norm"])
     before = target.path.read_bytes()
 
     (tmp_path / "data").write_bytes(pickle.dumps([x.tolist(), weight.tolist()]))

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from opforge.build.plugins.installation import Installation
+from opforge.frameworks.mindspore.passes.installation import Installation
 from support import REPOSITORY, docs, edit
 from support.mindspore import VERSIONS, root, script, under_mindspore
 from support.wheels import build_wheel, unpack

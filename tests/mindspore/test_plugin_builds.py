@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from opforge.build.plugins import build_plugins, pack_plugins
-from opforge.build.plugins.installation import Installation, find_installation
-from opforge.build.plugins.packed import packed_library
-from opforge.build.plugins.settings import read_plugins
 from opforge.errors import Error
+from opforge.frameworks.mindspore.passes.building import build_plugins
+from opforge.frameworks.mindspore.passes.installation import Installation, find_installation
+from opforge.frameworks.mindspore.passes.packed import pack_plugins, packed_library
+from opforge.frameworks.mindspore.passes.settings import read_plugins
 from opforge.project.model import open_package, open_project
 from support import cli, edit, run, write
 from support.building import native, stops_its_compilers

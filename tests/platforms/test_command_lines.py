@@ -5,7 +5,10 @@ import os
 import pytest
 
 from opforge import platforms
+from opforge.build.archs import parse_archs
 from opforge.build.builder import Builder
+from opforge.build.kernel import KernelRequest
+from opforge.build.project import build_project
 from opforge.project.model import open_project
 from opforge.runtime.kernel import load_kernel
 from support import write
@@ -58,7 +61,7 @@ def test_the_vendors_command_line(name, machine, scaffold, monkeypatch):
     write(scaffold / "src/myops/scale_add", {source: SOURCE})
     folder, builder = open_project(scaffold).operator("scale_add"), Builder()
 
-    recipe = builder.recipe(folder, platform, archs)
+    recipe = builder.recipe(KernelRequest(folder, platform), parse_archs(platform, archs))
     library = builder.make(recipe).path
 
     compiling, linking = ([w.format(home=home) for w in t.split()] for t in (compiling, linking))
@@ -76,7 +79,7 @@ def test_the_device_here_sets_the_architecture(machine, scaffold):
     machine.printing("mthreads-gmi", "GPU 0 : MTT S5000 (UUID : 1f)\n")
     folder = open_project(scaffold).operator("scale_add")
 
-    recipe = Builder().recipe(folder, platforms.get("musa"))
+    recipe = Builder().recipe(KernelRequest(folder, platforms.get("musa")))
 
     assert recipe.source.name == "gpu.cu"
     assert [flag for flag in recipe.compile if "arch" in flag[:14]] == ["--offload-arch=mp_31"]
@@ -86,9 +89,7 @@ def test_two_architectures_are_refused_where_an_object_holds_one(machine, scaffo
     machine.sdk("ascend")
     write(scaffold / "src/myops/scale_add", {"ascend.asc": SOURCE})
 
-    (outcome,) = Builder().build_project(
-        open_project(scaffold), ["ascend"], ["dav-2201", "dav-3510"]
-    )
+    (outcome,) = build_project(open_project(scaffold), ["ascend"], ["dav-2201", "dav-3510"])
 
     assert outcome.status == "failed"
     assert "build once for each" in outcome.reason

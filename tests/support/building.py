@@ -13,7 +13,7 @@ import pytest
 
 import opforge
 from opforge import platforms
-from opforge.build.builder import Builder
+from opforge.build.project import build_project
 from opforge.errors import Unavailable
 from opforge.project.model import open_project
 from support import edit, run
@@ -34,7 +34,7 @@ needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="needs nvcc")
 
 
 def build(project, platform="cpu", archs=()):
-    (outcome,) = Builder().build_project(open_project(project), [platform], archs)
+    (outcome,) = build_project(open_project(project), [platform], archs)
     assert outcome.status != "failed", outcome.reason
     return outcome
 

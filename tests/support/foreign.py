@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from opforge.build.builder import Builder
+from opforge.build.kernel import KernelRequest
 from opforge.build.recipe import INCLUDE
 from opforge.contract.signature import Kind
 from opforge.errors import Unavailable
@@ -33,7 +34,7 @@ def build_kernel(folder, platform, archs=()):
     builder = Builder()
     builder.compiler(platform)
     try:
-        return builder.make(builder.recipe(folder, platform, archs)).path
+        return builder.make(builder.recipe(KernelRequest(folder, platform), tuple(archs))).path
     except Unavailable as reason:
         pytest.skip(str(reason))
 

@@ -2,6 +2,7 @@
 
 A shelf holds every build of one kernel or plugin, and can be found with no compiler. In it is a
 slot for each toolchain and set of architectures, with a library and the record that vouches for it.
+Each source of a library that has several gets a shelf too, which holds objects.
 
 Readers take no lock. A library is named by its digest and renamed into place before the record
 that points to it, so a killed or racing builder never leaves a half-made entry in use.
@@ -72,8 +73,8 @@ class Entry:
 
 
 class Slot:
-    def __init__(self, name: str, path: Path) -> None:
-        self._name = name
+    def __init__(self, name: str, suffix: str, path: Path, generated: Mapping[str, str]) -> None:
+        self._name, self._suffix, self._generated = name, suffix, generated
         self.path = path
         self.log = path / "build.log"
         self._record = path / "record.json"
@@ -95,8 +96,13 @@ class Slot:
 
     def library(self) -> Path | None:
         """The library, if it is whole and nothing that went into it has changed."""
-        entry = self.entry()
-        return entry.library if entry and not entry.fault() else None
+        if (entry := self.entry()) is None or entry.fault():
+            return None
+        read = entry.inputs.generated
+        same = all(
+            read[name] == key_of(self._generated[name]) for name in self._generated.keys() & read
+        )
+        return entry.library if same else None
 
     def fill(self, build: Callable[[], Path]) -> tuple[Path, bool]:
         """The library, and whether it took `build`: another process may have got here first."""
@@ -142,7 +148,7 @@ class Slot:
 
     def _library_path(self, digest: str) -> Path:
         # New code needs a new name: the loader reuses whatever it already has under an old one.
-        return self.path / f"{self._name}-{digest[:16]}.so"
+        return self.path / f"{self._name}-{digest[:16]}{self._suffix}"
 
     def _replace(self, path: Path, data: bytes) -> None:
         partial = self.path / f"partial-{os.getpid()}"
@@ -158,19 +164,21 @@ class Slot:
             shutil.rmtree(scratch, ignore_errors=True)
         for partial in self.path.glob("partial-*"):
             partial.unlink()
-        libraries = sorted((path.stat().st_mtime, path) for path in self.path.glob("*.so"))
+        libraries = sorted((p.stat().st_mtime, p) for p in self.path.glob(f"*{self._suffix}"))
         for (_, library), (replaced_at, _) in itertools.pairwise(libraries):
             if replaced_at < time.time() - _KEEP_REPLACED_S:
                 library.unlink()
 
 
 class Shelf:
-    def __init__(self, name: str, platform: str, key: str) -> None:
+    def __init__(self, name: str, target: str, key: str, objects: bool = False) -> None:
         self._name = name[:100]  # Leaves room in a file's name.
-        self.path = cache_root() / "kernels" / f"{self._name}-{platform}-{key}"
+        kind, self._suffix = ("objects", ".o") if objects else ("kernels", ".so")
+        self.path = cache_root() / kind / f"{self._name}-{target[:100]}-{key}"
 
-    def slot(self, key: str) -> Slot:
-        return Slot(self._name, self.path / key)
+    def slot(self, key: str, generated: Mapping[str, str] = {}) -> Slot:
+        """`generated` holds files that the keys leave out, which count only if they are read."""
+        return Slot(self._name, self._suffix, self.path / key, generated)
 
     def entries(self, variables: Mapping[str, str]) -> list[Entry]:
         """Fresh or not. Those built with these variables come first, then the newest."""

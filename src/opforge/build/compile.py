@@ -1,73 +1,149 @@
-"""Carries out one recipe."""
+"""Carries out recipes: of kernels and graph passes alike."""
 
+import contextlib
+import os
 import re
 import shutil
-import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
-from opforge.build.cache import Slot, Variant, unusable_cache
-from opforge.build.recipe import DEPFILE, LIBRARY, Recipe
+from opforge.binaries.elf import Elf
+from opforge.build.cache import Variant, unusable_cache
+from opforge.build.recipe import DEPFILE, LIBRARY, OBJECT, Recipe, part_object
 from opforge.build.scratch import Scratch, StepFailed
 from opforge.build.witness import Witness
 from opforge.errors import BuildError
+from opforge.folders import scratch_folder
+from opforge.platforms.process import in_parallel
 
-_PLAIN_PATH = re.compile(r"[\w@%+=./-]+", re.ASCII)
 _NO_SPACE = re.compile("No space left on device|Disk quota exceeded|File size limit exceeded")
+_FROM_STUB = re.compile(r",?\n? *(?:In file included )?from \S*_kernel\.\w+:1(?=:\n)")
+_SHOWN_WARNING_LINES = 60
 
 
-def compile_into(slot: Slot, recipe: Recipe, again: bool = False) -> Path:
-    """Build the library and keep it in the slot, whose lock the caller holds.
+class Workshop(Scratch):
+    """A scratch folder that is ready for a recipe, and the witness of what happens there."""
 
-    If an input changes meanwhile, it is built once more.
-    """
-    parents = (str(slot.path), tempfile.gettempdir(), "/tmp")
-    parent = next(filter(_PLAIN_PATH.fullmatch, parents))
-    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as folder:
-        scratch = Scratch(Path(folder), {**recipe.include_links, **recipe.library_links})
-        scratch.variables["TMPDIR"] = folder
-        witness = Witness(scratch, recipe.compiler, recipe.request.own_folders)
+    def __init__(self, folder: Path, recipe: Recipe, log: list[str], jobs: int) -> None:
+        super().__init__(folder, {**recipe.links, **recipe.kept_links}, log)
+        self.jobs = jobs
+        for name, text in recipe.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(os.fsencode(text))
+        self.witness = Witness(self, recipe.compiler, recipe.request.own_folders, recipe.files)
+        self.witness.configured(map(str, recipe.watched))
+        self.witness.before_compiling(recipe.request.flags)
+
+
+class Compilation:
+    """The making of one library. `turns` is shared by all that may run compilers at once."""
+
+    def __init__(self, recipe: Recipe, jobs: int, turns: threading.Semaphore) -> None:
+        self._recipe, self._jobs, self._turns = recipe, jobs, turns
+        self._log: list[str] = []
+        self._said: list[str] = []
+
+    def library(self) -> Path:
+        """Build it and keep it in its slot, whose lock the caller holds. Raises BuildError."""
+        log = self._recipe.slot.log
         try:
-            library = _build(scratch, witness, recipe)
+            library = self._make(self._recipe)
         except StepFailed as failure:
-            raise explained(
-                failure, f"{recipe.name} for {recipe.platform.name}", scratch, slot
+            if no_space := _NO_SPACE.search(str(failure)):
+                raise unusable_cache(f"the compiler says: {no_space[0]}", full=True) from None
+            from opforge.explain.summary import summarize_failure  # Only a failure pays for it.
+
+            log.write_bytes(os.fsencode("".join(self._log)))
+            raise BuildError(
+                f"cannot build {self._recipe.request.title(())}",
+                found=summarize_failure(str(failure), kernel=self._recipe.steps is None),
+                fix=f"correct that and build again; the whole log is {log}",
             ) from None
-        scratch.save_log(slot.log)
-        read = witness.inputs(outputs_allowed=again)
-        if read or again:
-            variant = Variant(recipe.archs, recipe.request.variables)
-            return slot.publish(library, variant, read, recipe.library_links)
-    return compile_into(slot, recipe, again=True)
+        log.write_bytes(os.fsencode("".join(self._log)))
+        return library
+
+    def warnings(self) -> str:
+        """What the compiler printed for the sources that it has just compiled."""
+        text = _FROM_STUB.sub("", "".join(dict.fromkeys(self._said)))
+        lines = [line for line in text.splitlines() if line.strip(": ")]
+        if (hidden := len(lines) - _SHOWN_WARNING_LINES) > 0:
+            lines[-hidden:] = [f"... and {hidden} more lines, in {self._recipe.slot.log}"]
+        return "\n".join(lines)
+
+    def _make(self, recipe: Recipe, again: bool = False) -> Path:
+        """If an input changes meanwhile, it is made once more."""
+        objects = self._objects(recipe)
+        with self._turns, _folder(recipe) as folder:
+            shop = Workshop(folder, recipe, self._log, self._jobs)
+            made = recipe.steps(shop) if recipe.steps else self._run(shop, recipe, objects)
+            if recipe is self._recipe:
+                _check_entry_point(recipe, made)
+            read = shop.witness.inputs(outputs_allowed=again)
+            for part, linked in zip(recipe.parts, objects, strict=True):
+                entry = part.slot.entry()
+                fresh = entry and entry.library == linked and not entry.fault()
+                read = read | entry.inputs if read and entry and fresh else None
+            if read or again:
+                variant = Variant(recipe.archs, recipe.request.variables)
+                return recipe.slot.publish(made, variant, read, recipe.kept_links)
+        return self._make(recipe, again=True)
+
+    def _objects(self, recipe: Recipe) -> list[Path]:
+        """One part's failure stops no other, so that the user sees the errors of all."""
+        failures = {}
+
+        def make(part: Recipe) -> Path:
+            try:
+                return part.slot.library() or part.slot.fill(lambda: self._make(part))[0]
+            except StepFailed as failure:
+                failures[part.source] = str(failure)
+                return Path()
+
+        objects = in_parallel(make, recipe.parts, self._jobs) if recipe.parts else []
+        if failures:
+            raise StepFailed("".join(failures.get(part.source, "") for part in recipe.parts))
+        return objects
+
+    def _run(self, shop: Workshop, recipe: Recipe, objects: list[Path]) -> Path:
+        shop.witness.flags([*recipe.compile[1:], *recipe.link[1:]])
+        if recipe.compile:
+            ccache = shutil.which("ccache")
+            output = shop.run([ccache, *recipe.compile] if ccache else recipe.compile)
+            self._said.append(shop.with_real_paths(output))
+            shop.witness.compiled(_written(shop.folder / DEPFILE, recipe.compile[0]))
+        if not recipe.link:
+            return _written(shop.folder / OBJECT, recipe.compile[0])
+        for index, path in enumerate(objects):
+            shutil.copyfile(path, shop.folder / part_object(index))
+        shop.witness.linked(shop.run(recipe.link))
+        return _written(shop.folder / LIBRARY, recipe.link[0])
 
 
-def explained(failure: StepFailed, subject: str, scratch: Scratch, slot: Slot) -> BuildError:
-    """The error for a failed step. Saves the log that it names."""
-    if no_space := _NO_SPACE.search(str(failure)):
-        return unusable_cache(f"the compiler says: {no_space[0]}", full=True)
-    from opforge.explain.summary import summarize_failure  # Only a failure pays for it.
+@contextlib.contextmanager
+def _folder(recipe: Recipe) -> Iterator[Path]:
+    if recipe.folder is None:
+        with scratch_folder(recipe.slot.path) as folder:
+            yield folder
+        return
+    try:
+        if recipe.folder.exists():
+            shutil.rmtree(recipe.folder)
+        recipe.folder.mkdir(parents=True)
+    except OSError as error:
+        raise BuildError(f"cannot build in {recipe.folder}", found=str(error)) from None
+    yield recipe.folder
 
-    scratch.save_log(slot.log)
-    return BuildError(
-        f"cannot build {subject}",
-        found=summarize_failure(str(failure)),
-        fix=f"correct that and build again; the whole log is {slot.log}",
-    )
+
+def _written(path: Path, program: str) -> Path:
+    if not path.exists():
+        raise StepFailed(f"{program} succeeded but wrote no output\n")
+    return path
 
 
-def _build(scratch: Scratch, witness: Witness, recipe: Recipe) -> Path:
-    for name, text in recipe.files.items():
-        (scratch.folder / name).write_text(text, encoding="utf-8")
-    witness.before_compiling(recipe.request.options.flags)
-    witness.flags([*recipe.compile[1:], *recipe.link[1:]])
-    ccache = shutil.which("ccache")
-    scratch.run([ccache, *recipe.compile] if ccache else recipe.compile)
-    witness.linked(scratch.run(recipe.link))
-
-    depfile, library = scratch.folder / DEPFILE, scratch.folder / LIBRARY
-    if not depfile.exists() or not library.exists():
-        raise StepFailed(f"{recipe.compile[0]} succeeded but wrote no output")
-    if b"opforge_kernel\0" not in library.read_bytes():
-        problem = "error: it defines no opforge_kernel; end it with OPFORGE_KERNEL(...)"
-        raise StepFailed(f"{recipe.source}: {problem}")
-    witness.compiled(depfile)
-    return library
+def _check_entry_point(recipe: Recipe, library: Path) -> None:
+    request = recipe.request
+    if request.entry_point not in Elf(library).symbols.exported:
+        source = (recipe.parts or [recipe])[0].source or request.name
+        problem = f"it defines no {request.entry_point}; end it with {request.entry_macro}(...)"
+        raise StepFailed(f"{source}: error: {problem}")

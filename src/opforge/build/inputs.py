@@ -89,6 +89,17 @@ class Inputs:
     """By path, or by name where PATH was searched."""
     folders: Mapping[str, bool]
     """Whether each is the toolchain's, or else the project's. They end in a slash."""
+    generated: Mapping[str, str]
+    """The key of each file that was read from those written for the build, such as op.h."""
+
+    def __or__(self, other: "Inputs") -> "Inputs":
+        """Those of a library, with those of an object in it."""
+        absent = {
+            folder: sorted({*self.absent.get(folder, ()), *other.absent.get(folder, ())})
+            for folder in {*self.absent, *other.absent}
+        }
+        files, programs = {**self.files, **other.files}, {**self.programs, **other.programs}
+        return Inputs(files, absent, programs, {**self.folders, **other.folders}, self.generated)
 
     def change(self, has_compiler: bool) -> str | None:
         """A file that makes the library stale, if there is one.
@@ -132,6 +143,7 @@ class Inputs:
             "absent": self.absent,
             "programs": stamps(self.programs),
             "folders": self.folders,
+            "generated": self.generated,
         }
 
     @classmethod
@@ -140,4 +152,4 @@ class Inputs:
             return {path: Stamp(tuple(rest), first) for path, (first, *rest) in table.items()}
 
         files, programs = stamps(document["files"]), stamps(document["programs"])
-        return cls(files, document["absent"], programs, document["folders"])
+        return cls(files, document["absent"], programs, document["folders"], document["generated"])

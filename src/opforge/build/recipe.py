@@ -1,24 +1,25 @@
-"""Decides how one kernel is compiled and linked, without running anything."""
+"""What is asked of the builder, and the commands that answer it. Nothing here runs one."""
 
 import os
-import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opforge.build.cache import Shelf, Slot, key_of
-from opforge.build.header import generate_header
 from opforge.errors import Error
 from opforge.platforms import Platform, Toolchain
-from opforge.project.model import OperatorFolder
 
 if TYPE_CHECKING:
-    from opforge.deps import Dependency
+    from opforge.build.compile import Workshop
 
 INCLUDE = Path(__file__).resolve().parents[1] / "include"
 DEPFILE, OBJECT, LIBRARY = "kernel.d", "kernel.o", "kernel.so"
+
+Archs = tuple[str, ...]
 
 _COMPILER_VARIABLES = (
     *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH"),
@@ -39,120 +40,119 @@ class Compiler:
     toolchain: Toolchain
 
     @cached_property
-    def default_archs(self) -> tuple[str, ...]:
+    def default_archs(self) -> Archs:
         return self.platform.default_archs(self.toolchain)
 
 
-class Request:
-    """What a project says about one kernel. None of it depends on the machine's toolchain."""
+class Request(ABC):
+    """What a project says about one library. None of it depends on the machine's toolchain."""
 
-    def __init__(self, folder: OperatorFolder, platform: Platform, source: Path | None) -> None:
-        self.folder, self.platform = folder, platform
-        self._is_plugins = source is not None
-        source = source or folder.source(platform)
-        assert source is not None
-        self.source = source
-        self.header = generate_header(folder.contract)
-        self.options = folder.options(platform)
-        self.recipes = folder.project.settings.sections.get("deps", {})
-        self.variables = compiler_variables(*platform.compiler_variables)
-        self.own_folders = (folder.project.home or folder.project.root, source.parent)
-        options = astuple(replace(self.options, archs=()))
-        recipes = self.recipes if self.options.needs else None
-        key = key_of(source, self.header, options, recipes, INCLUDE)
-        self.shelf = Shelf(folder.name, platform.name, key)
+    name: str
+    platform: Platform
+    """Whose compiler builds it."""
+    target: str
+    """What it is for, as messages give it: cuda, cuda_hopper or mindspore."""
+    archs: Archs = ()
+    """Those that its settings name."""
+    flags: Sequence[str]
+    """The project's own."""
+    variables: Mapping[str, str]
+    own_folders: Sequence[Path]
+    shelf: Shelf
+    entry_point: str
+    entry_macro: str
+    """What a source writes to define that."""
 
-    def command(self, archs: Sequence[str]) -> str:
+    @abstractmethod
+    def recipe(self, compiler: Compiler, archs: Archs) -> "Recipe":
+        """Raises Unavailable if something that the build needs is absent."""
+
+    @abstractmethod
+    def command(self, archs: Archs) -> str:
         """What a user runs to build it."""
-        if self._is_plugins:
-            return f"any program that registers {self.source} and calls {self.folder.name}"
-        place = self.folder.project.home or self.folder.project.root
-        words = ["opforge", "build", str(place), "--platform", self.platform.name]
-        return shlex.join([*words, *(word for arch in archs for word in ("--arch", arch))])
+
+    def before_compiling(self) -> None:  # noqa: B027
+        """Called when the cache did not have it."""
+
+    def title(self, archs: Archs) -> str:
+        return f"{self.name} for {self.target}" + (f" ({', '.join(archs)})" if archs else "")
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Makes a library or, for one of its parts, an object."""
+
     request: Request
     compiler: Compiler
-    archs: tuple[str, ...]
-    files: Mapping[str, str]
+    archs: Archs = ()
+    files: Mapping[str, str] = field(default_factory=dict)
     """Generated into the scratch folder."""
-    include_links: Mapping[str, Path]
-    library_links: Mapping[str, Path]
-    """Also kept beside the finished library, whose run path names them."""
-    compile: tuple[str, ...]
-    link: tuple[str, ...]
-
-    @property
-    def name(self) -> str:
-        return self.request.folder.name
-
-    @property
-    def platform(self) -> Platform:
-        return self.request.platform
-
-    @property
-    def source(self) -> Path:
-        return self.request.source
+    links: Mapping[str, Path] = field(default_factory=dict)
+    """How the commands reach other folders from there."""
+    kept_links: Mapping[str, Path] = field(default_factory=dict)
+    """More, which are also put beside the finished library, whose run path names them."""
+    source: Path | None = None
+    compile: tuple[str, ...] = ()
+    parts: tuple["Recipe", ...] = ()
+    link: tuple[str, ...] = ()
+    steps: Callable[["Workshop"], Path] | None = None
+    """Makes the library with another build system. `compile` then only names its tools."""
+    watched: tuple[Path, ...] = ()
+    """Files that decided the commands."""
+    folder: Path | None = None
+    """To build in and keep, in place of a temporary one."""
 
     @cached_property
     def slot(self) -> Slot:
         """Its key covers everything but the contents of the files and programs that are used."""
-        links = (self.include_links, self.library_links)
-        key = key_of(self.archs, links, self.compile, self.link, self.request.variables)
-        return self.request.shelf.slot(key)
+        request = self.request
+        described = (self.archs, self.links, self.compile, request.variables, self.folder)
+        if self.source and not self.link:
+            # Unlike the library's shelf, this outlasts a new contract or list of sources.
+            shelf = Shelf(request.name, request.target, key_of(self.source), objects=True)
+            return shelf.slot(key_of(*described), self.files)
+        parts = [part.slot.path for part in self.parts]
+        return request.shelf.slot(key_of(*described, self.kept_links, parts, self.link))
+
+    def of_sources(
+        self,
+        sources: Sequence[Path],
+        compile_with: Sequence[str],
+        link_with: Sequence[str],
+        libraries: Sequence[str],
+        real_paths: bool = False,
+    ) -> "Recipe":
+        """This recipe, compiling each source and linking them. Several are cached one by one.
+
+        `real_paths` has debug information name the sources where they are.
+        """
+        units = [self._compiling(source, compile_with, real_paths) for source in sources]
+        if len(units) == 1:
+            return replace(units[0], link=(*link_with, OBJECT, "-o", LIBRARY, *libraries))
+        objects = map(part_object, range(len(units)))
+        link = (*link_with, *objects, "-o", LIBRARY, *libraries)
+        parts = tuple(replace(unit, kept_links={}, folder=None) for unit in units)
+        return replace(self, parts=parts, link=link)
+
+    def _compiling(self, source: Path, command: Sequence[str], real_paths: bool) -> "Recipe":
+        # A stub includes the source, because drivers resolve the path of the file they are given.
+        stub = f"{self.request.name[:100]}_kernel{source.suffix}"
+        path = str(source) if real_paths and _includable(source) else f"_source/{source.name}"
+        if not _includable(path):
+            raise Error(f"{source} cannot be compiled under that name", fix="rename it")
+        depfile = self.compiler.platform.depfile_flags(DEPFILE)
+        return replace(
+            self,
+            files={**self.files, stub: f'#include "{path}"\n'},
+            links={**self.links, "_source": source.parent},
+            source=source,
+            compile=(*command, *depfile, "-c", stub, "-o", OBJECT),
+        )
 
 
-def make_recipe(
-    request: Request,
-    compiler: Compiler,
-    archs: tuple[str, ...],
-    dependencies: Sequence["Dependency"],
-) -> Recipe:
-    platform = compiler.platform
-    toolchain = platform.toolchain_for(compiler.toolchain, request.source)
-    name, source, options = request.folder.name, request.source, request.options
-    include = [*options.include, *(path for found in dependencies for path in found.include)]
-    library_dirs = [*options.library_dirs, *(found.library.parent for found in dependencies)]
-    libraries = [*options.libraries, *(f":{found.library.name}" for found in dependencies)]
-    for folder in (*include, *library_dirs):
-        if not os.path.isdir(folder):
-            raise Error(f"the build settings of {name} name {folder}, which is no folder")
-
-    searched = {"_opforge": INCLUDE} | {f"_include{i}": path for i, path in enumerate(include)}
-    library_links = {f"_lib{i}": path for i, path in enumerate(library_dirs)}
-    # A stub includes the source, because drivers resolve the path of the file they are given.
-    stub = f"{name[:100]}_kernel{source.suffix}"
-    return Recipe(
-        request=request,
-        compiler=compiler,
-        archs=archs,
-        files={"op.h": request.header, stub: f'#include "_source/{source.name}"\n'},
-        include_links={"_source": source.parent, **searched},
-        library_links=library_links,
-        compile=(
-            *platform.compile_command(toolchain, archs),
-            *("-I.", *(f"-I{link}" for link in searched)),
-            *options.flags,
-            *platform.depfile_flags(DEPFILE),
-            *("-c", stub, "-o", OBJECT),
-        ),
-        link=(
-            *platform.link_command(toolchain, archs),
-            *(OBJECT, "-o", LIBRARY),
-            *(f for link in library_links for f in (f"-L{link}", f"-Wl,-rpath,$ORIGIN/{link}")),
-            *(f"-l{library}" for library in libraries),
-            *options.link_flags,
-            *platform.runtime_libraries(toolchain),
-        ),
-    )
+def part_object(index: int) -> str:
+    return f"part{index}.o"
 
 
-def parse_archs(platform: Platform, texts: Sequence[str]) -> tuple[str, ...]:
-    archs = []
-    for text in texts:
-        if (arch := platform.parse_arch(text)) is None:
-            raise Error(f"{text!r} is not an architecture of {platform.name}")
-        archs.append(arch)
-    return tuple(sorted(set(archs)))
+def _includable(path: str | Path) -> bool:
+    return not re.search(r'["\\\r\n]', str(path))

@@ -20,12 +20,12 @@ class StepFailed(Exception):
 
 
 class Scratch:
-    def __init__(self, folder: Path, links: Mapping[str, Path]) -> None:
+    def __init__(self, folder: Path, links: Mapping[str, Path], log: list[str]) -> None:
         self.folder = folder
         self.links = links
-        self.log: list[str] = []
+        self._log = log
         # ccache's direct mode would miss a new header that shadows an old one.
-        self.variables = {"LC_ALL": "C", "CCACHE_NODIRECT": "1"}
+        self.variables = {"LC_ALL": "C", "CCACHE_NODIRECT": "1", "TMPDIR": str(folder)}
         for name, target in links.items():
             (folder / name).symlink_to(target)
         start = rf"(?:{re.escape(str(folder))}/|(?<![\w/.])(?:\.\.?/)*)"
@@ -56,13 +56,12 @@ class Scratch:
         status, output = self.ask(command)
         if status != 0 and "ccache: error" in output:  # Its own cache is unusable.
             status, output = self.ask(command, CCACHE_DISABLE="1")
-        shown = self._linked.sub(lambda match: str(self.links[match[1]]), output)
-        self.log.append(f"$ {shlex.join(command)}\n{shown}")
+        self._log.append(f"$ {shlex.join(command)}\n{self.with_real_paths(output)}")
         if status != 0:
             # A traced link lists its inputs first.
             said = [line for line in output.splitlines(True) if not self._is_file(line.rstrip())]
-            shown = self._linked.sub(lambda match: str(self.links[match[1]]), "".join(said))
-            raise StepFailed(shown or f"{command[0]} ended with status {status}")
+            shown = self.with_real_paths("".join(said))
+            raise StepFailed(shown or f"{command[0]} ended with status {status}\n")
         return output
 
     def outside(self, path: str) -> str | None:
@@ -73,8 +72,8 @@ class Scratch:
         link, slash, rest = re.sub(r"^(\.\.?/)+", "", path).partition("/")
         return f"{self.links[link]}{slash}{rest}" if link in self.links else None
 
-    def save_log(self, path: Path) -> None:
-        path.write_bytes(os.fsencode("".join(self.log)))
+    def with_real_paths(self, output: str) -> str:
+        return self._linked.sub(lambda match: str(self.links[match[1]]), output)
 
     def _is_file(self, path: str) -> bool:
         return os.path.isfile(os.path.join(self.folder, path))

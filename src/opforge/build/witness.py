@@ -8,7 +8,7 @@ needless build, so the order of a search path is never relied on.
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opforge.build import inputs
@@ -32,8 +32,15 @@ _MAX_SCRIPT_BYTES = 1 << 20
 class Witness:
     """Is told of each step of one build, and then gives its Inputs."""
 
-    def __init__(self, scratch: Scratch, compiler: Compiler, own_folders: Iterable[Path]) -> None:
-        self._scratch, self._compiler = scratch, compiler
+    def __init__(
+        self,
+        scratch: Scratch,
+        compiler: Compiler,
+        own_folders: Iterable[Path],
+        generated: Mapping[str, str],
+    ) -> None:
+        self._scratch, self._compiler, self._generated = scratch, compiler, generated
+        self._generated_read: dict[str, str] = {}
         self._started_ns = scratch.now_ns()
         self._headers: set[str] = set()
         self._linked: set[str] = set()
@@ -80,7 +87,11 @@ class Witness:
         self._named.update(path for path in paths if not os.path.isdir(path))
 
     def compiled(self, depfile: Path) -> None:
-        self._headers.update(self._outside(read_depfile(os.fsdecode(depfile.read_bytes()))))
+        paths = read_depfile(os.fsdecode(depfile.read_bytes()))
+        self._headers.update(self._outside(paths))
+        names = {os.path.normpath(path).removeprefix(f"{self._scratch.folder}/") for path in paths}
+        for name in names.intersection(self._generated):
+            self._generated_read[name] = key_of(self._generated[name])
 
     def configured(self, scripts: Iterable[str]) -> None:
         self._named.update(self._outside(scripts))
@@ -101,7 +112,8 @@ class Witness:
         read = self._headers | self._linked
         stamps = {path: inputs.stamp(path, self._is_tools(path)) for path in read | wanted}
         files = {path: each for path, each in sorted(stamps.items()) if each}
-        found = Inputs(files, _absent((wanted | rivals) - read), self._programs, self._folders)
+        absent = _absent((wanted | rivals) - read)
+        found = Inputs(files, absent, self._programs, self._folders, self._generated_read)
         changed = found.changed_between(self._started_ns, self._scratch.now_ns())
         if changed & read or (changed and not outputs_allowed):
             return None

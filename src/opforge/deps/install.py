@@ -1,9 +1,7 @@
 """Gets a native library: the system's copy, else an earlier build, else a new one."""
 
 import contextlib
-import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,11 +24,10 @@ from opforge.deps.process import Steps, without_credentials
 from opforge.deps.recipe import Recipe, expand
 from opforge.deps.records import Record, choose, digest, read_record, state_folder
 from opforge.errors import Error
+from opforge.folders import scratch_folder
 from opforge.platforms.process import forbidden, may_compile
 
 Say = Callable[[str], None]
-
-_PLAIN_PATH = re.compile(r"[\w@+./-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ def install(recipe: Recipe, prefix: Path | None, from_source: bool, say: Say) ->
     try:
         if not from_source and (found := _system_copy(recipe)):
             choose(recipe, None)
-            return Installed("system", found.library)
+            return Installed("system", found.path)
         if not (recipe.source or from_source):
             raise absence(recipe)
         if not (recipe.source and recipe.build):
@@ -70,7 +67,7 @@ def _system_copy(recipe: Recipe) -> Dependency | None:
     named = named_folder(recipe)
     for found in filter(None, (copy_in(recipe, named) if named else None, *system_copies(recipe))):
         record = read_record(found.prefix, recipe.name)
-        if not (record and str(found.library.relative_to(found.prefix)) in record.files):
+        if not (record and str(found.path.relative_to(found.prefix)) in record.files):
             return found
     return None
 
@@ -95,7 +92,9 @@ def _reuse_or_build(recipe: Recipe, prefix: Path | None, say: Say) -> Installed:
     if not may_compile():
         raise forbidden(recipe.name, f"opforge deps install {recipe.name}")
     check_writable(prefix)
-    with _scratch(state) as scratch:
+    for left_by_a_killed_build in state.glob("scratch-*"):
+        shutil.rmtree(left_by_a_killed_build, ignore_errors=True)
+    with scratch_folder(state) as scratch:
         say(f"fetching {recipe.branch} of {options['source']}")
         commit = source.fetch(recipe, steps, scratch / "source")
         staged = scratch / "prefix"
@@ -105,7 +104,7 @@ def _reuse_or_build(recipe: Recipe, prefix: Path | None, say: Say) -> Installed:
             raise steps.failure(f"the build succeeded, but installed no {wanted_files(recipe)}")
         if displaced := place(staged, prefix, recipe.name, commit, options):
             say(f"files that were in the way, and not ours, are now in {displaced}")
-        return Installed("source", prefix / built.library.relative_to(staged), commit)
+        return Installed("source", prefix / built.path.relative_to(staged), commit)
 
 
 def _options(
@@ -143,13 +142,3 @@ def _locked(recipe: Recipe, say: Say) -> Iterator[None]:
         held = lock.acquire()
     with held:
         yield
-
-
-@contextlib.contextmanager
-def _scratch(state: Path) -> Iterator[Path]:
-    """An empty folder with a plain path, since vendors' scripts do not quote theirs."""
-    for left_by_a_killed_build in state.glob("scratch-*"):
-        shutil.rmtree(left_by_a_killed_build, ignore_errors=True)
-    parent = next(filter(_PLAIN_PATH.fullmatch, (str(state), tempfile.gettempdir(), "/tmp")))
-    with tempfile.TemporaryDirectory("", "scratch-", parent, ignore_cleanup_errors=True) as folder:
-        yield Path(folder).resolve()

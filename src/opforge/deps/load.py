@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from opforge.binaries.elf import Elf
 from opforge.deps.locate import Dependency, absence, chosen_copy, locate, system_copies
 from opforge.deps.recipe import find_recipe
-from opforge.errors import Unavailable
+from opforge.errors import Error, Unavailable
 from opforge.platforms.dynamic import loaded_file, opened_file
 
 
@@ -38,7 +39,7 @@ def preload(name: str, project_recipes: Mapping[str, Any], needed: Collection[st
 
 
 def _load(dependency: Dependency) -> Path:
-    library = dependency.library
+    library = dependency.path
     present = loaded_file(_soname(library))
     if present is None:
         try:
@@ -56,16 +57,7 @@ def _load(dependency: Dependency) -> Path:
 
 
 def _soname(library: Path) -> str:
-    from elftools.common.exceptions import ELFError
-    from elftools.elf.dynamic import DynamicSegment
-    from elftools.elf.elffile import ELFFile
-
     try:
-        with library.open("rb") as file:
-            for segment in ELFFile(file).iter_segments("PT_DYNAMIC"):
-                assert isinstance(segment, DynamicSegment)
-                for tag in segment.iter_tags("DT_SONAME"):
-                    return str(tag.soname)  # type: ignore[attr-defined]
-    except (OSError, ELFError) as error:
-        raise Unavailable(f"cannot load {library}: {error}") from None
-    return library.name
+        return Elf(library).soname or library.name
+    except Error as error:
+        raise Unavailable(f"cannot load {library}: {str(error).splitlines()[0]}") from None

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,17 @@ from opforge.errors import Unavailable
 
 @dataclass(frozen=True)
 class Dependency:
-    library: Path
+    library: Path | None
+    """None if it is only headers."""
     include: tuple[Path, ...]
     prefix: Path
     chosen_by: str | None = None
     """How someone asked for this very copy. None if a search came upon it."""
+
+    @property
+    def path(self) -> Path:
+        """What stands for this copy: its library, else its prefix."""
+        return self.library or self.prefix
 
 
 def locate(name: str, project_recipes: Mapping[str, Any]) -> Dependency:
@@ -27,6 +33,11 @@ def locate(name: str, project_recipes: Mapping[str, Any]) -> Dependency:
     if found := chosen_copy(recipe, recipe) or next(system_copies(recipe), None):
         return found
     raise absence(recipe)
+
+
+def linked(names: Iterable[str], project_recipes: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those that have a library. The others are needed only by the compiler."""
+    return tuple(name for name in names if find_recipe(name, project_recipes).library)
 
 
 def chosen_copy(recipe: Recipe, wanted: Recipe) -> Dependency | None:
@@ -68,7 +79,7 @@ def copy_in(recipe: Recipe, folder: Path) -> Dependency | None:
     places = [(folder, folder / layout) for layout in layouts]
     for prefix, lib in (*places, (next(iter(prefixes), folder), folder)):
         library = next(filter(os.path.isfile, (lib / name for name in recipe.library)), None)
-        if library is None:
+        if library is None and recipe.library:
             continue
         include = tuple(filter(os.path.isdir, (prefix / name for name in recipe.include)))
         if not recipe.header or any(os.path.isfile(path / recipe.header) for path in include):
@@ -85,7 +96,7 @@ def absence(recipe: Recipe) -> Unavailable:
 
 
 def wanted_files(recipe: Recipe) -> str:
-    return recipe.library[0] + (f" with {recipe.header}" if recipe.header else "")
+    return " with ".join(filter(None, (*recipe.library[:1], recipe.header)))
 
 
 def absolute(path: str | Path) -> Path:

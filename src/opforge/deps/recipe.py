@@ -136,8 +136,13 @@ def _texts(value: Any) -> tuple[str, ...]:
 def _problem(recipe: Recipe) -> str | None:
     if not _PLAIN_NAME.fullmatch(recipe.name):
         return "needs a name of letters, digits and _ . + -"
-    if not recipe.library or not all(map(_PLAIN_NAME.fullmatch, recipe.library)):
-        return f'needs the library\'s file name, such as library = "lib{recipe.name}.so"'
+    if not (recipe.library or recipe.header) or not all(map(_PLAIN_NAME.fullmatch, recipe.library)):
+        return (
+            f'needs the library\'s file name, such as library = "lib{recipe.name}.so", '
+            f'or for headers alone one such as header = "{recipe.name}.h"'
+        )
+    if recipe.source and not recipe.library:
+        return "has a source and no library; headers alone can only be found, not built"
     if not all(recipe.build) or (recipe.source and not recipe.build):
         return 'needs commands to build its source, such as build = [["make", "install"]]'
     for name in (recipe.variable, *recipe.env, *recipe.separators):

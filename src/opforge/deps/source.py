@@ -1,6 +1,5 @@
 """Fetches a recipe's source and builds it into a scratch prefix."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +7,9 @@ from string import Template
 
 from opforge.deps.process import Steps
 from opforge.deps.recipe import Recipe, expand
+from opforge.platforms.jobs import free_memory_bytes, job_count
+
+_JOB_MEMORY_BYTES = 1 << 30
 
 
 def current_commits(recipe: Recipe, steps: Steps, folder: Path) -> set[str]:
@@ -47,7 +49,8 @@ def build(
     if (checkout / ".gitmodules").exists():
         steps.run(["git", "submodule", "update", "--init", "--recursive", "."], folder)
 
-    values = {**variables, "PREFIX": str(prefix), "JOBS": _jobs()}
+    jobs = job_count(_JOB_MEMORY_BYTES, free_memory_bytes())
+    values = {**variables, "PREFIX": str(prefix), "JOBS": str(jobs)}
     first, *others = [expand(command, values) for command in recipe.build]
     if recipe.optional_flags:
         _, text = steps.ask([first[0], "--help"], folder)
@@ -62,8 +65,3 @@ def unset_variables(recipe: Recipe, variables: Mapping[str, str]) -> list[str]:
     words = (word for command in recipe.build for word in command)
     used = {name for word in words for name in Template(word).get_identifiers()}
     return sorted(used - {*variables, "PREFIX", "JOBS"})
-
-
-def _jobs() -> str:
-    setting = os.environ.get("MAX_JOBS", "").strip()
-    return setting if setting.isdecimal() and int(setting) else str(len(os.sched_getaffinity(0)))

@@ -9,9 +9,8 @@ from hatchling.builders.plugin.interface import IncludedFile
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
-from opforge import platforms
 from opforge.errors import Error
-from opforge.packaging.contents import stage
+from opforge.packaging.contents import kernel_sources, stage
 from opforge.packaging.tags import platform_tag
 from opforge.packaging.targets import Targets
 from opforge.project.manifest import FOLDER
@@ -50,8 +49,7 @@ class Sdist(SdistBuilder):
 
     def recurse_included_files(self) -> Iterable[IncludedFile]:
         files = list(super().recurse_included_files())
-        folders, known = self._project.operators.values(), platforms.known().values()
-        kernels = filter(None, (folder.source(each) for folder in folders for each in known))
+        kernels = filter(self._project.owns, kernel_sources(self._project))
         _check_nothing_is_lost([*_entry_files(self._project), *kernels], files, "sdist")
         return files
 

@@ -10,8 +10,8 @@ from packaging.utils import canonicalize_name
 
 from opforge.errors import Error
 from opforge.packaging.archives import Sdist, Wheel
-from opforge.packaging.contents import say
 from opforge.packaging.targets import ConfigSettings, Targets, read_targets
+from opforge.progress import say
 from opforge.project.model import Project, open_project
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from opforge.errors import Unavailable
 from opforge.platforms.tools import QUICK_S, ToolFailure
 
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden")
@@ -55,6 +56,17 @@ class Environment(NamedTuple):
     """Folders for the front of each search path. Those that do not exist are left out."""
 
 
+class Sanitizer(NamedTuple):
+    """How kernels are built and run so that a stray access is reported."""
+
+    flags: Sequence[str]
+    link_flags: Sequence[str] = ()
+    launcher: Sequence[str] = ()
+    """Goes before the command of the process that runs them."""
+    variables: Mapping[str, str] = {}
+    """For that process. Each is added to any value that it has, after a colon."""
+
+
 class Survey(NamedTuple):
     """What doctor found of one platform."""
 
@@ -94,6 +106,7 @@ class Platform(ABC):
     """Environment variables that change what its compiler makes."""
     compiler_parts: tuple[str, ...] = ()
     """The programs that its compiler runs, from the SDK's folder. A change to one rebuilds."""
+    debug_flags: tuple[str, ...] = ("-O0", "-g")
 
     @abstractmethod
     def toolchain(self) -> Toolchain:
@@ -116,6 +129,16 @@ class Platform(ABC):
 
     def runtime_libraries(self, toolchain: Toolchain) -> list[str]:
         return []
+
+    def editor_command(
+        self, toolchain: Toolchain, archs: Sequence[str], source: Path, flags: Sequence[str]
+    ) -> list[str]:
+        """As clangd would compile a source with the project's flags."""
+        return [*self.compile_command(toolchain, archs[-1:]), *flags]
+
+    def sanitizer(self, toolchain: Toolchain) -> Sanitizer:
+        """Raises Unavailable if there is none here."""
+        raise Unavailable(f"opforge knows no sanitizer for {self.name}")
 
     def default_archs(self, toolchain: Toolchain) -> tuple[str, ...]:
         """What to build for when nobody says: the devices here, else a common set."""

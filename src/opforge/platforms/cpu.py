@@ -12,12 +12,14 @@ from opforge.platforms.base import (
     Device,
     Finding,
     Platform,
+    Sanitizer,
     Survey,
     Toolchain,
 )
-from opforge.platforms.tools import QUICK_S, host_compiler, host_release, release
+from opforge.platforms.tools import QUICK_S, host_compiler, host_release, release, run
 
 _FIRST_WITH_CXX17 = {"gcc": 7, "clang": 5}
+_ASAN_OPTIONS = "detect_leaks=0:alloc_dealloc_mismatch=0:redzone=256:malloc_context_size=0"
 _C_DRIVER = re.compile(r"(.+-)?(cc|gcc|clang)(-[\d.]+)?")
 
 
@@ -34,6 +36,22 @@ class Cpu(Platform):
 
     def compile_command(self, toolchain: Toolchain, archs: Sequence[str]) -> list[str]:
         return [*toolchain.compiler, *COMPILE_FLAGS, "-fno-math-errno", "-Wno-psabi"]
+
+    def sanitizer(self, toolchain: Toolchain) -> Sanitizer:
+        clang = (host_release(toolchain.compiler) or ("gcc",))[0] == "clang"
+        runtime = f"libclang_rt.asan-{os.uname().machine}.so" if clang else "libasan.so"
+        # Python is not C++, and the runtime must find the C++ library's functions as it starts.
+        paths = [
+            run([*toolchain.compiler, f"-print-file-name={name}"]).strip()
+            for name in (runtime, "libstdc++.so")
+        ]
+        if not os.path.isfile(paths[0]):
+            raise Unavailable(f"{toolchain.compiler[0]} has no {runtime}; install AddressSanitizer")
+        return Sanitizer(
+            flags=("-O1", "-g", "-fno-omit-frame-pointer", "-fsanitize=address"),
+            link_flags=("-fsanitize=address", *["-shared-libasan"] * clang),
+            variables={"LD_PRELOAD": ":".join(paths), "ASAN_OPTIONS": _ASAN_OPTIONS},
+        )
 
     def version(self, home: Path | None) -> str | None:
         try:

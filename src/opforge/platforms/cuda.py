@@ -3,17 +3,21 @@
 import contextlib
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opforge.errors import Unavailable
 from opforge.platforms import imitators, system
-from opforge.platforms.base import Device, Finding, Survey, Toolchain
+from opforge.platforms.base import Device, Finding, Sanitizer, Survey, Toolchain
 from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, ToolFailure, banner, host_release, release
 
 _ARCH = r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)"
+_TAKES_VALUE = ("-D", "-U", "-I", "-isystem", "-include")
+_LANGUAGE = re.compile("|".join([*_TAKES_VALUE, "--?std="]))
 _DEBIAN_CICC = "lib/nvidia-cuda-toolkit/bin/cicc"
 _NO_DRIVER = "libcuda.so.1 is not installed; install NVIDIA's driver"
 _CSV = "--format=csv,noheader"
@@ -47,6 +51,7 @@ class Cuda(SdkPlatform):
         *(f"bin/{name}" for name in ("cudafe++", "ptxas", "fatbinary", "nvlink")),
         *("nvvm/bin/cicc", _DEBIAN_CICC),
     )
+    debug_flags = ("-O0", "-g", "-G")
     sdk = "CUDA toolkit"
     home_variables = ("CUDA_HOME", "CUDA_PATH")
     usual_homes = ("/usr/local/cuda", "/opt/cuda")
@@ -112,6 +117,29 @@ class Cuda(SdkPlatform):
         version = release(self.version(toolchain.home))
         newer = (arch for arch in _BLACKWELL if version >= _FIRST_TOOLKIT[_capability(arch)])
         return (*self.usual_archs, *newer)
+
+    def editor_command(
+        self, toolchain: Toolchain, archs: Sequence[str], source: Path, flags: Sequence[str]
+    ) -> list[str]:
+        """clangd knows none of nvcc's own flags, so only those of the language are kept."""
+        pairs = zip(["", *flags], flags, strict=False)
+        kept = [flag for before, flag in pairs if _LANGUAGE.match(flag) or before in _TAKES_VALUE]
+        cuda = [f"--cuda-path={toolchain.home}", f"--cuda-gpu-arch={max(archs, key=_age)}"]
+        cuda += ["-xcuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"]
+        folders = system.folders(toolchain.home or Path(), "include", "include/cccl")
+        return [
+            *toolchain.host_compiler,
+            *(cuda if source.suffix == ".cu" else ()),
+            *("-std=c++17", *kept, *(f"-isystem{folder}" for folder in folders)),
+        ]
+
+    def sanitizer(self, toolchain: Toolchain) -> Sanitizer:
+        folders = os.pathsep.join([f"{toolchain.home}/bin", *os.get_exec_path()])
+        if (tool := shutil.which("compute-sanitizer", path=folders)) is None:
+            raise Unavailable(f"compute-sanitizer is neither in {toolchain.home}/bin nor on PATH")
+        # Frameworks probe with calls that fail, which is no kernel's fault.
+        options = ("--report-api-errors=no", "--padding=256", "--show-backtrace=device")
+        return Sanitizer(("-lineinfo",), launcher=(tool, *options, "--print-limit=3"))
 
     def parse_arch(self, text: str) -> str | None:
         # TORCH_CUDA_ARCH_LIST's +PTX asks for what the newest gets anyway.

@@ -42,7 +42,8 @@ def forbidden(subject: str, command: str, found: str = "") -> BuildError:
 class _Crew:
     """The guards of what the threads of one in_parallel are running."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: "_Crew | None" = None) -> None:
+        self._outer = outer
         self._lock = threading.Lock()
         self._guards: set[IO[bytes]] = set()
         self._stopped = False
@@ -54,7 +55,8 @@ class _Crew:
                 raise KeyboardInterrupt
             self._guards.add(guard)
         try:
-            yield
+            with self._outer.including(guard) if self._outer else contextlib.nullcontext():
+                yield
         finally:
             with self._lock:
                 self._guards.remove(guard)
@@ -107,7 +109,7 @@ def in_parallel(
     """A map on threads. An exception, Ctrl-C included, stops the commands that they started."""
     from concurrent.futures import ThreadPoolExecutor
 
-    crew = _Crew()
+    crew = _Crew(_crew.get())
     with ThreadPoolExecutor(jobs, initializer=_crew.set, initargs=(crew,)) as pool:
         try:
             return list(pool.map(function, items))

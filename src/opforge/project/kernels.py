@@ -1,9 +1,13 @@
 """Tells which files of an operator's folder are kernels."""
 
+import glob
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from opforge import platforms
+from opforge.errors import Error
 from opforge.platforms import Platform
 
 CXX_SUFFIXES = (".cc", ".cpp", ".cxx")
@@ -18,14 +22,14 @@ def find_kernels(folder: Path, platform: Platform) -> dict[str, Path]:
     """
     present = [name for name in sorted(os.listdir(folder)) if os.path.isfile(folder / name)]
     usual = [Path(name) for source in platform.sources for name in _spellings(source)]
-    plain = {platform.name: folder / each for each in reversed(usual) if each.name in present}
+    plain = next((folder / each for each in usual if each.name in present), None)
     further: dict[str, Path] = {}
     for each in usual:
         pattern = re.compile(rf"{re.escape(each.stem)}(_\w+){re.escape(each.suffix)}", re.ASCII)
         for match in filter(None, map(pattern.fullmatch, present)):
-            if _is_kernel(path := folder / match[0], plain.get(platform.name)):
+            if _is_kernel(path := folder / match[0], plain):
                 further.setdefault(platform.name + match[1].lower(), path)
-    return dict(sorted(further.items())) | plain
+    return dict(sorted(further.items())) | ({platform.name: plain} if plain else {})
 
 
 def _spellings(name: str) -> list[str]:
@@ -49,3 +53,41 @@ def _with_includes(source: Path) -> dict[str, bytes]:
             texts[real] = path.read_bytes()
             paths += (path.parent / os.fsdecode(n) for n in _LOCAL_INCLUDE.findall(texts[real]))
     return texts
+
+
+def expand(base: Path, pattern: str) -> list[Path]:
+    """The files that an entry of `sources` names: a path, or a pattern with * and **."""
+    pattern = os.path.expanduser(pattern)
+    literal = [pattern] if os.path.isfile(base / pattern) else []
+    found = literal or sorted(glob.glob(pattern, root_dir=base, recursive=True))
+    if not (files := [base / name for name in found if os.path.isfile(base / name)]):
+        raise Error(f"sources in the settings under {base} has {pattern!r}, which names no file")
+    return [path.parent.resolve() / path.name for path in files]
+
+
+def further_sources(
+    folder: Path, platform: Platform, patterns: Sequence[tuple[Path, str]]
+) -> list[Path]:
+    """The files that `sources` adds to a kernel, less any kernel's first file.
+
+    Each platform takes the languages that it can compile, so one list may serve them all.
+    """
+    if not patterns:
+        return []
+    known = platforms.known().values()
+    firsts = {path.resolve() for each in known for path in find_kernels(folder, each).values()}
+    suffixes = {suffix for each in known for suffix in _suffixes(each)}
+    files = dict.fromkeys(path for base, pattern in patterns for path in expand(base, pattern))
+    for path in files:
+        if path.suffix not in suffixes:
+            raise Error(
+                f"{path} is in sources, and is no source file",
+                needs=f"a name that ends in {', '.join(sorted(_suffixes(platform)))}",
+                fix="take it out; headers are followed without being listed",
+            )
+    usable = (path for path in files if path.suffix in _suffixes(platform))
+    return [path for path in usable if path.resolve() not in firsts]
+
+
+def _suffixes(platform: Platform) -> set[str]:
+    return {*CXX_SUFFIXES, *(Path(name).suffix for name in platform.sources)}

@@ -36,6 +36,8 @@ class Library:
     """The recipes that supplied some of them for the build."""
     bundled: Mapping[str, str] = field(default_factory=dict)
     """The path and digest of each of the project's own shared libraries that it loads."""
+    kernel: str = ""
+    """Its name, such as cuda_hopper, unless it is the platform's plain one."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Skip:
     operator: str
     platform: str
     reason: str
+    kernel: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,24 @@ class Manifest:
     skipped: tuple[Skip, ...] = ()
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The tables of [tool.opforge] that still matter once the project is installed."""
+    operators: tuple[str, ...] = ()
+    """All that the build saw. The first release did not list them."""
 
-    def entry(self, operator: str, platform: str) -> Library | Skip | None:
+    def covers(self, operator: str) -> bool:
+        return operator in self.operators or not self.operators
+
+    def kernels(self, operator: str, platform: str) -> list[str]:
+        """Built or not, in the order in which they are tried."""
+        names = {each.kernel for each in self._entries(operator, platform)}
+        return [*sorted(filter(None, names)), *[platform] * ("" in names)]
+
+    def entry(self, operator: str, platform: str, kernel: str = "") -> Library | Skip | None:
+        name = "" if kernel == platform else kernel
+        return next((e for e in self._entries(operator, platform) if e.kernel == name), None)
+
+    def _entries(self, operator: str, platform: str) -> list[Library | Skip]:
         entries: tuple[Library | Skip, ...] = (*self.libraries, *self.skipped)
-        return next((e for e in entries if (e.operator, e.platform) == (operator, platform)), None)
+        return [each for each in entries if (each.operator, each.platform) == (operator, platform)]
 
     def text(self) -> str:
         document = {
@@ -74,14 +91,21 @@ class Manifest:
                     "links": each.links,
                     "needs": each.needs,
                     "bundled": each.bundled,
+                    "kernel": each.kernel,
                 }
                 for each in self.libraries
             ],
             "skipped": [
-                {"operator": each.operator, "platform": each.platform, "reason": each.reason}
+                {
+                    "operator": each.operator,
+                    "platform": each.platform,
+                    "reason": each.reason,
+                    "kernel": each.kernel,
+                }
                 for each in self.skipped
             ],
             "settings": self.settings,
+            "operators": self.operators,
         }
         return json.dumps(document, indent=2, default=str) + "\n"
 
@@ -127,12 +151,16 @@ def _parse(document: Any) -> Manifest:
         opforge=_typed(document["opforge"], str),
         libraries=tuple(map(_library, _typed(document["libraries"], list))),
         skipped=tuple(
-            Skip(*(_typed(entry[key], str) for key in ("operator", "platform", "reason")))
+            Skip(
+                *(_typed(entry[key], str) for key in ("operator", "platform", "reason")),
+                _typed(entry.get("kernel", ""), str),
+            )
             for entry in _typed(document["skipped"], list)
         ),
         settings={
             name: _typed(table, dict) for name, table in _typed(document["settings"], dict).items()
         },
+        operators=_strings(document.get("operators", [])),
     )
 
 
@@ -151,6 +179,7 @@ def _library(entry: Any) -> Library:
             _inside(path): _typed(text, str)
             for path, text in _typed(entry["bundled"], dict).items()
         },
+        kernel=_typed(entry.get("kernel", ""), str),
     )
 
 

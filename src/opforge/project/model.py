@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
+from opforge import platforms
 from opforge.contract import Contract
 from opforge.errors import Error, suggestion
 from opforge.platforms import Platform
-from opforge.project.kernels import find_kernels
+from opforge.project.kernels import find_kernels, further_sources
 from opforge.project.manifest import FOLDER, Manifest, Unreadable, read_manifest
 from opforge.project.modules import Modules
 from opforge.project.settings import (
@@ -64,6 +65,12 @@ class Project:
         """Whether kernels may be built from its sources. A wheel leaves its build settings behind,
         and only the built-in library has none to lose."""
         return self.manifest is None or self.root == LIBRARY_ROOT
+
+    @cached_property
+    def packed_without_build(self) -> bool:
+        """Whether an installer put it here, from a wheel that opforge had no part in making."""
+        unknown = self.home is None and self.manifest is None and self.root != LIBRARY_ROOT
+        return unknown and any(self.root.parent.glob("*.dist-info"))
 
     def owns(self, folder: Path) -> bool:
         """What a virtual environment holds is another's, even when it lies inside the project."""
@@ -128,12 +135,20 @@ class OperatorFolder:
     def kernels(self, platform: Platform) -> dict[str, Path]:
         return find_kernels(self.path, platform)
 
-    def options(self, platform: Platform) -> BuildOptions:
-        options = self.project.settings.build.on(platform.name)
-        own = self.path / "build.toml"
-        if own.is_file():
-            options += parse_build(read_toml(own), own).on(platform.name)
-        return options
+    def sources(self, platform: Platform, kernel: str) -> list[Path]:
+        """A kernel's first file, then those that its settings add."""
+        patterns = self.options(platform, kernel).sources
+        return [self.kernels(platform)[kernel], *further_sources(self.path, platform, patterns)]
+
+    def options(self, platform: Platform, kernel: str | None = None) -> BuildOptions:
+        """The project's settings for a kernel, by default the plain one, and then its own."""
+        return self.project.settings.build.on(platform.name) + self.own_options(platform, kernel)
+
+    def own_options(self, platform: Platform, kernel: str | None = None) -> BuildOptions:
+        if not (path := self.path / "build.toml").is_file():
+            return BuildOptions()
+        kernels = [name for each in platforms.known().values() for name in self.kernels(each)]
+        return parse_build(read_toml(path), path, kernels).on(platform.name, kernel)
 
 
 def is_reserved(name: str) -> bool:
@@ -213,7 +228,7 @@ def _importable(name: str) -> Project | None:
         return None
     for folder in (spec.submodule_search_locations if spec else None) or ():
         project = open_package(name, Path(folder))
-        if project.manifest or project.home:
+        if project.manifest or project.home or project.operators:
             return project
     return None
 

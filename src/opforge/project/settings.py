@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class BuildOptions:
     library_dirs: tuple[Path, ...] = ()
     needs: tuple[str, ...] = ()
     archs: tuple[str, ...] = ()
+    sources: tuple[tuple[Path, str], ...] = ()
+    """Each pattern, after the folder that it starts at."""
 
     def __add__(self, other: "BuildOptions") -> "BuildOptions":
         joined = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)}
@@ -43,10 +45,14 @@ class BuildOptions:
 @dataclass(frozen=True)
 class BuildSettings:
     common: BuildOptions = BuildOptions()
-    by_platform: Mapping[str, BuildOptions] = field(default_factory=dict)
+    tables: Mapping[str, BuildOptions] = field(default_factory=dict)
+    """By platform, or by the name of a further kernel."""
 
-    def on(self, platform: str) -> BuildOptions:
-        return self.common + self.by_platform.get(platform, BuildOptions())
+    def on(self, platform: str, kernel: str | None = None) -> BuildOptions:
+        options = self.tables.get(platform, BuildOptions())
+        if kernel not in (None, platform):  # The platform's sources are its plain kernel's.
+            options = replace(options, sources=()) + self.tables.get(kernel, BuildOptions())
+        return self.common + options
 
 
 @dataclass(frozen=True)
@@ -120,17 +126,21 @@ def parse_settings(table: Any, path: Path) -> Settings:
     )
 
 
-def parse_build(table: Any, path: Path) -> BuildSettings:
-    """Options for every platform, and a table of further ones for each. Paths start at the file."""
+def parse_build(table: Any, path: Path, kernels: Collection[str] = ()) -> BuildSettings:
+    """Options for every platform, and a table of further ones for each platform or kernel.
+
+    Paths start at the file.
+    """
     where = f"the build settings in {path}"
     keys = [option.name.replace("_", "-") for option in fields(BuildOptions)]
-    check_keys(table, [*(key for key in keys if key != "archs"), *platforms.known()], where)
+    names = {*platforms.known(), *kernels}
+    check_keys(table, [*(key for key in keys if key != "archs"), *names], where)
     check_text(table, path)
-    by_platform = {}
-    for name in table.keys() & platforms.known():
+    tables = {}
+    for name in table.keys() & names:
         check_keys(table[name], keys, f"the {name} build settings in {path}")
-        by_platform[name] = _parse_options(table[name], path.parent, where)
-    return BuildSettings(_parse_options(table, path.parent, where), by_platform)
+        tables[name] = _parse_options(table[name], path.parent, where)
+    return BuildSettings(_parse_options(table, path.parent, where), tables)
 
 
 def check_table(value: Any, where: str) -> dict[str, Any]:
@@ -170,4 +180,5 @@ def _parse_options(table: Mapping[str, Any], base: Path, where: str) -> BuildOpt
         library_dirs=folders("library-dirs"),
         needs=strings(table, "needs", where),
         archs=strings(table, "archs", where),
+        sources=tuple((base, pattern) for pattern in strings(table, "sources", where)),
     )

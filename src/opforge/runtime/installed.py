@@ -16,13 +16,15 @@ from opforge.runtime import loaded
 from opforge.runtime.kernel import ABI_VERSION
 
 
-def installed_library(folder: OperatorFolder, platform: Platform, arch: str | None) -> Path:
+def installed_library(
+    folder: OperatorFolder, platform: Platform, arch: str | None, name: str
+) -> Path:
     """The wheel's library for a device, loaded along with what it links.
 
     Raises Unavailable if the wheel has none that can run here, and BuildError if it is damaged.
     """
     project = folder.project
-    library = _listed(folder, platform)
+    library = _listed(folder, platform, name)
     if arch and library.archs and not platform.runs_on(library.archs, arch):
         raise Unavailable(
             f"the wheel of {project.package} has code for {', '.join(library.archs)}, and the "
@@ -60,7 +62,7 @@ def _refuse(reason: str | None) -> None:
         raise Unavailable(reason)
 
 
-def _listed(folder: OperatorFolder, platform: Platform) -> Library:
+def _listed(folder: OperatorFolder, platform: Platform, name: str) -> Library:
     project = folder.project
     manifest, wheel = project.manifest, f"the wheel of {project.package}"
     if isinstance(manifest, Unreadable):
@@ -68,7 +70,13 @@ def _listed(folder: OperatorFolder, platform: Platform) -> Library:
             raise Unavailable(f"{wheel} is too new: {manifest.reason}; upgrade opforge")
         raise _damaged(project, project.root / MANIFEST, manifest.reason)
     assert manifest is not None
-    entry = manifest.entry(folder.name, platform.name)
+    if not manifest.covers(folder.name):
+        raise Unavailable(f"{wheel} has a manifest from before {folder.name}; build it again")
+    entry = manifest.entry(folder.name, platform.name, name)
+    if isinstance(entry, Skip) and any(
+        each.platform == platform.name for each in manifest.libraries
+    ):
+        raise Unavailable(f"{wheel} was built without this kernel ({entry.reason})")
     if entry is None or isinstance(entry, Skip):
         reason = f" ({entry.reason})" if entry else ""
         # The setting leaves out whatever it does not name.

@@ -1,10 +1,13 @@
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from opforge.build.builder import Builder, Outcome
+from opforge.build.builder import Outcome
+from opforge.build.modes import Mode, choose_mode
+from opforge.build.project import build_project, find_targets
 from opforge.cli.options import Json, Operators, ProjectPath
 from opforge.cli.output import print_error, print_json, say
 from opforge.errors import Error
@@ -25,25 +28,61 @@ def command(
         typer.Option(metavar="A", help="Build for this architecture, such as sm_90. Repeatable."),
     ] = None,
     op: Operators = None,
+    into: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Write the libraries and their manifest into this folder of the package, for "
+            "another build back end to pack.",
+        ),
+    ] = None,
+    debug: Annotated[
+        bool,
+        typer.Option(
+            "--debug", help="Build for a debugger. Calls run that until a build without this flag."
+        ),
+    ] = False,
+    compile_commands: Annotated[
+        bool,
+        typer.Option("--compile-commands", help="Also write compile_commands.json, for clangd."),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Build the kernels for every platform whose toolchain is found, and any MindSpore plugins."""
 
     def finished(outcome: Outcome) -> None:
+        if outcome.warnings:
+            say(outcome.warnings, stderr=True)
         if not json and outcome.status != "skipped":
-            archs = f" ({', '.join(outcome.archs)})" if outcome.archs else ""
-            took = f" in {outcome.elapsed_s:.1f} s" if outcome.status == "built" else ""
-            say(f"{outcome.status:8} {outcome.name} for {outcome.platform}{archs}{took}")
+            say(f"{outcome.status:8} {outcome}")
 
-    opened = open_project(project)
-    named = platform or []
+    opened, named, archs, operators = open_project(project), platform or [], arch or [], op or []
+    mode: Mode = "debug" if debug else "release"
     for_kernels = [name for name in named if name.strip().lower() != _PLUGINS]
     wants_plugins = len(for_kernels) < len(named)
+    if compile_commands:  # First, since an editor helps most with a source that does not compile.
+        from opforge.build.editor import write_compile_commands
+
+        written = write_compile_commands(
+            opened, find_targets(opened, for_kernels, archs, operators)
+        )
+        say(f"wrote {written}", stderr=True)
     outcomes = []
-    if for_kernels or not named:
-        builder = Builder(lambda recipe: _started(recipe.name, recipe.platform.name))
-        outcomes = builder.build_project(opened, for_kernels, arch or (), op or (), finished)
-    if wants_plugins or not (named or op):
+    if into is not None:
+        from opforge.packaging.contents import write_into
+        from opforge.packaging.targets import read_targets
+
+        given = {"platforms": for_kernels, "archs": archs}
+        targets = read_targets({key: words for key, words in given.items() if words})
+        outcomes = write_into(opened, targets, into, finished, operators, mode)
+    elif for_kernels or not named:
+        outcomes = build_project(
+            opened, for_kernels, archs, operators, on_start=_started, on_finish=finished, mode=mode
+        )
+        for each in outcomes:
+            if each.status != "skipped":
+                choose_mode(opened.operators[each.name], each.platform, mode)
+    if into is None and (wants_plugins or not (named or op)):
         for outcome in _build_plugins(opened, required=wants_plugins):
             finished(outcome)
             outcomes.append(outcome)
@@ -65,16 +104,18 @@ def _target_document(outcome: Outcome) -> dict[str, Any]:
     return {
         "name": outcome.name,
         "platform": outcome.platform,
+        "impl": None if outcome.platform == _PLUGINS else f"vendor.{outcome.target}",
         "status": outcome.status,
         "reason": outcome.reason,
         "path": outcome.path,
         "archs": outcome.archs,
         "elapsed_s": outcome.elapsed_s,
+        "warnings": outcome.warnings,
     }
 
 
-def _started(name: str, platform: str) -> None:
-    say(f"building {name} for {platform} ...", stderr=True)
+def _started(title: str) -> None:
+    say(f"building {title} ...", stderr=True)
 
 
 def _build_plugins(project: Project, required: bool) -> Iterator[Outcome]:
@@ -82,8 +123,9 @@ def _build_plugins(project: Project, required: bool) -> Iterator[Outcome]:
         if required:
             raise Error(f"{project.package} has no plugin", needs="[tool.opforge.plugins.NAME]")
         return
-    from opforge.build.plugins import build_plugins  # Other projects do not pay for the import.
+    # Other projects do not pay for the import.
+    from opforge.frameworks.mindspore.passes.building import build_plugins
 
-    for outcome in build_plugins(project, lambda name: _started(name, _PLUGINS)):
+    for outcome in build_plugins(project, _started):
         missed = required and outcome.status == "skipped"
         yield dataclasses.replace(outcome, status="failed") if missed else outcome

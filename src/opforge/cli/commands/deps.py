@@ -33,7 +33,10 @@ def _branch(text: str | None) -> str | None:
 @command.command()
 def install(
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="rccl, nccl, cublaslt, or a project's own recipe.")
+        str,
+        typer.Argument(
+            metavar="NAME", help="rccl, nccl, cublaslt, cutlass, or a project's own recipe."
+        ),
     ],
     custom_branch: Annotated[
         str | None,
@@ -71,12 +74,12 @@ def install(
             signal.signal(number, stop)
     installed = install(recipe, prefix, custom_branch is not None, note)
 
-    folder = installed.library.parent
+    folder = installed.library.parent if recipe.library else installed.library
     if installed.origin == "system" and (source or prefix):
         note("the system has a copy, so nothing was built; --custom-branch forces a build")
     if named := named_folder(recipe):
         found = copy_in(recipe, named)
-        if not (found and found.library.samefile(installed.library)):
+        if not (found and found.path.samefile(installed.library)):
             note(f"warning: {recipe.variable} is {named}, and overrides this until you change it")
     if json:
         print_json(

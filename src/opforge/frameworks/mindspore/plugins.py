@@ -14,14 +14,15 @@ from pathlib import Path
 
 import mindspore as ms
 
-from opforge.build.plugins.builder import build_plugin, check_version
-from opforge.build.plugins.installation import Installation
-from opforge.build.plugins.packed import packed_library
-from opforge.build.plugins.settings import Plugin, read_plugins
 from opforge.digests import file_digest
 from opforge.errors import Error, suggestion
 from opforge.folders import cache_root
 from opforge.frameworks.mindspore import trial
+from opforge.frameworks.mindspore.passes.building import build_plugin, check_version
+from opforge.frameworks.mindspore.passes.installation import Installation
+from opforge.frameworks.mindspore.passes.packed import packed_library
+from opforge.frameworks.mindspore.passes.settings import Plugin, read_plugins
+from opforge.progress import say
 from opforge.project.model import Project
 
 DEVICES = ("all", "cpu", "gpu", "ascend")
@@ -46,7 +47,9 @@ def register(project: Project, name: str, device: str) -> Path:
     if project.home is None:
         library = packed_library(project, plugin, installation)
     else:
-        built = build_plugin(project, plugin, installation, _announce).path
+        built = build_plugin(
+            project, plugin, installation, lambda _: say(f"building the plugin {name} ...")
+        ).path
         assert built is not None
         library = built
 
@@ -112,7 +115,3 @@ def _run_trial(plugin: Plugin, library: Path) -> str | None:
     logged = [_LOG_PREFIX.sub("", line) for line in lines if _LOG_PREFIX.match(line)]
     raised = [line for line in lines if re.match(r"\w*(Error|Exception): ", line)]
     return "\n".join([*logged[:2], *raised[:1]] or lines[-1:]) or f"status {done.returncode}"
-
-
-def _announce(name: str) -> None:
-    print(f"opforge: building the plugin {name} ...", file=sys.stderr, flush=True)

@@ -1,10 +1,7 @@
 """Reads [tool.opforge.plugins]."""
 
-import glob
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -30,15 +27,6 @@ class Plugin:
     cmake: str | None
     flags: tuple[str, ...]
     include: tuple[str, ...]
-
-    def source_files(self, home: Path) -> list[str]:
-        files: list[str] = []
-        for pattern in self.sources:
-            literal = [pattern] if os.path.isfile(home / pattern) else []
-            if not (found := literal or glob.glob(pattern, root_dir=home, recursive=True)):
-                raise Error(f"the sources of the plugin {self.name} name no file {home / pattern}")
-            files += sorted(found)
-        return list(dict.fromkeys(files))
 
 
 def read_plugins(project: Project) -> dict[str, Plugin]:

@@ -1,17 +1,17 @@
 """Plugins in a wheel: each library, beside a record of the MindSpore that it was built for."""
 
 import json
-import sys
 from pathlib import Path
 
 from filelock import FileLock
 
-from opforge.build.plugins.builder import build_plugins
-from opforge.build.plugins.installation import Abi, Installation, find_installation
-from opforge.build.plugins.settings import Plugin, read_plugins
 from opforge.digests import file_digest
 from opforge.errors import BuildError, Error
 from opforge.folders import cache_root
+from opforge.frameworks.mindspore.passes.building import build_plugins
+from opforge.frameworks.mindspore.passes.installation import Abi, Installation, find_installation
+from opforge.frameworks.mindspore.passes.settings import Plugin, read_plugins
+from opforge.progress import say
 from opforge.project.manifest import FOLDER
 from opforge.project.model import Project
 
@@ -23,17 +23,17 @@ _ABI_KEYS = ("version", "commit", "processor", "cxx11_strings", "string_sets")
 def pack_plugins(project: Project) -> dict[str, Path]:
     """Build the plugins, and give the files to pack by their paths inside the package."""
     plugins, files = read_plugins(project), {}
-    for outcome in build_plugins(project, lambda name: _say(f"building the plugin {name} ...")):
+    for outcome in build_plugins(project, lambda title: say(f"building {title} ...")):
         name = outcome.name
         if outcome.path is not None:
-            _say(f"{outcome.status} the plugin {name}")
+            say(f"{outcome.status} the plugin {name}")
             files[f"{_FOLDER}/{name}.so"] = outcome.path
             files[f"{_FOLDER}/{name}.json"] = _record(outcome.path, find_installation().abi)
         elif outcome.status == "skipped":
-            _say(f"skipped the plugin {name}: {outcome.reason}")
+            say(f"skipped the plugin {name}: {outcome.reason}")
         elif plugins[name].optional:
-            _say(f"WARNING: the optional plugin {name} FAILED, and the wheel will not have it")
-            _say(f"WARNING: {outcome.reason}")
+            say(f"WARNING: the optional plugin {name} FAILED, and the wheel will not have it")
+            say(f"WARNING: {outcome.reason}")
         else:
             raise BuildError(f"no wheel was made, because a plugin failed\n{outcome.reason}")
     return files
@@ -75,7 +75,3 @@ def _record(library: Path, abi: Abi) -> Path:
         if not path.is_file() or path.read_text() != text:
             path.write_text(text)
     return path
-
-
-def _say(line: str) -> None:
-    print(f"opforge: {line}", file=sys.stderr, flush=True)

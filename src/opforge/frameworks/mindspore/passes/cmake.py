@@ -5,24 +5,42 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opforge.binaries.elf import Elf
-from opforge.build.plugins.settings import Plugin
-from opforge.build.plugins.workshop import LINK_FLAGS, MINDSPORE, OPTIMISATION, PROJECT, Workshop
+from opforge.build.compile import Workshop
 from opforge.build.scratch import StepFailed
-from opforge.errors import Error
+from opforge.errors import Error, Unavailable
+from opforge.frameworks.mindspore.passes.settings import Plugin
 
+VARIABLES = (
+    *("CXXFLAGS", "CFLAGS", "LDFLAGS", "CC", "PKG_CONFIG_PATH", "CMAKE_TOOLCHAIN_FILE"),
+    *("CMAKE_PREFIX_PATH", "CMAKE_INCLUDE_PATH", "CMAKE_LIBRARY_PATH"),
+)
 _API = ".cmake/api/v1"
+
+
+class Usage(NamedTuple):
+    """What any build of a plugin must use. Folders start at the scratch folder."""
+
+    definitions: Sequence[str]
+    flags: Sequence[str]
+    optimisation: str
+    include: Sequence[str]
+    system_include: Sequence[str]
+    link_flags: Sequence[str]
+    root: str
+    """MindSpore's folder."""
+    libraries: Sequence[str]
 
 
 def find_cmake() -> str:
     """Where both exist, as on CentOS 7, `cmake` is version 2."""
     if path := shutil.which("cmake3") or shutil.which("cmake"):
         return path
-    raise Error("neither cmake nor cmake3 is on PATH", fix="pip install cmake")
+    raise Unavailable("neither cmake nor cmake3 is on PATH; pip install cmake")
 
 
 def project_files(plugin: Plugin, home: Path) -> list[str]:
@@ -39,30 +57,30 @@ def project_files(plugin: Plugin, home: Path) -> list[str]:
     return sorted(names)
 
 
-def build_cmake(shop: Workshop) -> Path:
-    cmake, build = find_cmake(), shop.folder / "build"
-    source = shop.folder / PROJECT / str(shop.plugin.cmake)
+def build(source: str, usage: Usage, version: str, cxx: Sequence[str], shop: Workshop) -> Path:
+    cmake, build, root = find_cmake(), shop.folder / "build", str(shop.folder / usage.root)
+    shop.variables.update(CXX=shlex.join(cxx), CCACHE_BASEDIR=str(shop.folder), MINDSPORE_ROOT=root)
     (build / _API / "query").mkdir(parents=True)
     for query in ("codemodel-v2", "cmakeFiles-v1"):
         (build / _API / "query" / query).touch()
-    (shop.folder / "mindspore.cmake").write_text(_preamble(shop))
+    (shop.folder / "mindspore.cmake").write_text(_preamble(usage, shop.folder))
 
     variables = {
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_CXX_FLAGS_RELEASE": OPTIMISATION,
+        "CMAKE_CXX_FLAGS_RELEASE": usage.optimisation,
         "CMAKE_CXX_STANDARD": "17",
         "CMAKE_POSITION_INDEPENDENT_CODE": "ON",
         "CMAKE_SKIP_RPATH": "ON",
         "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or "",
         "CMAKE_PROJECT_INCLUDE": shop.folder / "mindspore.cmake",
-        "MINDSPORE_ROOT": shop.folder / MINDSPORE,
-        "MINDSPORE_VERSION": shop.installation.version,
+        "MINDSPORE_ROOT": root,
+        "MINDSPORE_VERSION": version,
     }
     generator, native = "Unix Makefiles", []
     if shutil.which("ninja"):
         generator, native = "Ninja", ["--", "-d", "keepdepfile"]
     settings = (f"-D{name}={value}" for name, value in variables.items())
-    shop.run([cmake, "-S", str(source), "-B", str(build), "-G", generator, *settings])
+    shop.run([cmake, "-S", str(shop.folder / source), "-B", str(build), "-G", generator, *settings])
     output = shop.run([cmake, "--build", str(build), "--parallel", str(shop.jobs), *native])
 
     shop.witness.linked(output)
@@ -88,20 +106,20 @@ def _flags(target: Any) -> Iterator[str]:
         yield from shlex.split(each["fragment"])
 
 
-def _preamble(shop: Workshop) -> str:
+def _preamble(usage: Usage, scratch: Path) -> str:
     """What CMake runs after the project() line."""
 
     def folders(names: Iterable[str]) -> list[str]:
-        return [str(shop.folder / name) for name in names]
+        return [str(scratch / name) for name in names]
 
     commands = {
-        "add_compile_definitions(": shop.installation.definitions(),
-        "add_compile_options(": [f"-ffile-prefix-map={shop.folder}=.", *shop.plugin.flags],
-        "include_directories(BEFORE ": folders(shop.own_include),
-        "include_directories(SYSTEM ": folders(shop.system_include),
-        "add_link_options(": list(LINK_FLAGS),
-        "link_directories(": folders([f"{MINDSPORE}/lib"]),
-        "link_libraries(": shop.libraries,
+        "add_compile_definitions(": usage.definitions,
+        "add_compile_options(": [f"-ffile-prefix-map={scratch}=.", *usage.flags],
+        "include_directories(BEFORE ": folders(usage.include),
+        "include_directories(SYSTEM ": folders(usage.system_include),
+        "add_link_options(": usage.link_flags,
+        "link_directories(": folders([f"{usage.root}/lib"]),
+        "link_libraries(": usage.libraries,
     }
     lines = (f"{start}{' '.join(map(_quoted, words))})" for start, words in commands.items())
     return "\n".join(["include_guard(GLOBAL)", *lines, ""])

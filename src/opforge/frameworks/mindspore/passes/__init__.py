@@ -1,0 +1,1 @@
+"""Builds and packs graph-pass plugins, which link against MindSpore. Nothing here imports it."""
