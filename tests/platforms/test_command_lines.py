@@ -105,7 +105,7 @@ def test_a_wrapper_of_aclnn_is_built_by_the_host_compiler_alone(machine, scaffol
     machine.sdk("ascend")
     write(scaffold / "src/myops/scale_add", {"ascend.cc": SOURCE})
 
-    (outcome,) = Builder().build_project(open_project(scaffold), ["ascend"])
+    (outcome,) = build_project(open_project(scaffold), ["ascend"])
 
     assert outcome.status == "built"
     assert not machine.log.exists()

@@ -43,9 +43,8 @@ def _entries(target: Target, builder: Builder) -> Iterator[dict[str, Any]]:
     header.write_bytes(request.header.encode())
     folders = [header.parent, *request.include_folders(request.dependencies())]
     flags = [*(f"-I{folder}" for folder in folders), *request.flags]
-    toolchain = target.platform.toolchain_for(compiler.toolchain, request.sources[0])
     for source in request.sources:
-        command = target.platform.editor_command(toolchain, chosen, source, flags)
+        command = target.platform.editor_command(request.toolchain(compiler), chosen, source, flags)
         yield {
             "directory": str(source.parent),
             "file": str(source),

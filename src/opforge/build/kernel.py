@@ -16,7 +16,7 @@ from opforge.build.modes import Mode
 from opforge.build.recipe import INCLUDE, Archs, Compiler, Recipe, Request, compiler_variables
 from opforge.errors import Error
 from opforge.folders import cache_root, is_plain
-from opforge.platforms import Platform
+from opforge.platforms import Platform, Toolchain
 from opforge.project.model import OperatorFolder
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class KernelRequest(Request):
 
     def recipe(self, compiler: Compiler, archs: Archs) -> Recipe:
         platform, options = self.platform, self.options
-        toolchain = platform.toolchain_for(compiler.toolchain, self.sources[0])
+        toolchain = self.toolchain(compiler)
         dependencies = self.dependencies()
         linked = [found.library for found in dependencies if found.library]
         include = self.include_folders(dependencies)
@@ -103,6 +103,11 @@ class KernelRequest(Request):
         ]
         recipe = Recipe(self, compiler, archs, {"op.h": self.header}, links, kept_links)
         return recipe.of_sources(self.sources, compile_with, link_with, libraries, real_paths)
+
+    def toolchain(self, compiler: Compiler) -> Toolchain:
+        """The platform's whole one, unless none of the sources needs that."""
+        needed = [self.platform.toolchain_for(compiler.toolchain, each) for each in self.sources]
+        return compiler.toolchain if compiler.toolchain in needed else needed[0]
 
     def dependencies(self) -> list["Dependency"]:
         if not self.options.needs:
