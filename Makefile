@@ -34,6 +34,7 @@ $(VENV)/.requirements: requirements-dev.txt
 
 # An editable install compiles the caller in place, so it is redone when the caller's sources change.
 $(VENV)/.opforge: $(VENV)/.requirements pyproject.toml hatch_build.py \
-		$(wildcard src/opforge/runtime/native/*) src/opforge/include/opforge/abi.h
+		$(wildcard src/opforge/runtime/core/* src/opforge/*/native/* src/opforge/*/*/native/*) \
+		src/opforge/include/opforge/abi.h
 	$(BIN)/pip install -q --no-build-isolation -e .
 	touch $@

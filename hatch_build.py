@@ -26,11 +26,14 @@ def use_sources(source_root: Path) -> None:
 def compile_caller(source_root: Path, output: Path) -> None:
     """Writes by rename, so that a process which has the old file loaded runs on."""
     partial = output.with_name(f"partial-{os.getpid()}.so")
+    # One translation unit, since they share most of their headers.
+    front_ends = sorted(source_root.glob("opforge/frameworks/*/native/*.cc"))
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++17", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-Wall", "-Wextra"),
         *shlex.split(os.environ.get("CXXFLAGS", "")),
         *("-Iopforge/include", f"-I{sysconfig.get_path('include')}"),
+        *(f"-include{path.relative_to(source_root)}" for path in front_ends),
         *("opforge/runtime/native/module.cc", "-o", str(partial)),
     ]
     use_sources(source_root)
@@ -91,4 +94,4 @@ class CallerHook(BuildHookInterface[Any]):
         for path in sorted(staging.rglob("*")):
             if path.is_file():
                 build_data["force_include"][str(path)] = str(path.relative_to(staging))
-        build_data.update(pure_python=False, tag=f"cp311-abi3-{tag}")
+        build_data.update(pure_python=False, tag=f"cp310-abi3-{tag}")

@@ -83,7 +83,7 @@ def new_project(venv, folder):
 
 
 def test_opforges_own_archives(own_wheel, repository):
-    assert re.fullmatch(r"opforge-[\d.]+-cp311-abi3-manylinux_2_\d+_\w+\.whl", own_wheel.name)
+    assert re.fullmatch(r"opforge-[\d.]+-cp310-abi3-manylinux_2_\d+_\w+\.whl", own_wheel.name)
     sources = run("git", "ls-files", cwd=repository / "src").stdout.splitlines()
     packed = {name for name in names(own_wheel) if name.startswith("opforge/")}
     assert packed == {*sources, "opforge/runtime/_caller.abi3.so"}

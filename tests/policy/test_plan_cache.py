@@ -179,6 +179,7 @@ def test_state_is_freed_exactly_once_under_eviction_from_eight_threads(tmp_path)
     sanitize = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g")
     includes = (f"-I{package / 'include'}", f"-I{sysconfig.get_path('include')}")
     caller = (package / "runtime/native/module.cc", "-o", package / "runtime/_caller.abi3.so")
+    includes += tuple(f"-include{path}" for path in package.glob("frameworks/*/native/*.cc"))
     run("g++", "-std=c++17", "-O1", "-fPIC", "-shared", *sanitize, *includes, *caller)
     runtimes = [
         run("g++", f"-print-file-name={name}").stdout.strip()

@@ -1,84 +1,121 @@
-"""The compiled caller, built from native/."""
+"""The engine in core/, as native/ and each framework's native/ show it to Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, type_check_only
 
 from opforge.contract import DType
 from opforge.runtime.adapter import Thunk
+from opforge.runtime.scope import Record, Scope
+from opforge.runtime.site import Chosen
+
+@type_check_only
+class Host: ...
+
+def host(
+    tensor_type: type,
+    describe: Callable[[Any], tuple[int, Sequence[int], Sequence[int] | None, DType, int, int]],
+    dtypes: dict[Any, DType],
+    current_scope: Callable[[], Scope] | None,
+    copy: Callable[[Any, Any], object] | None = None,
+    shorten: Callable[[Any, int], Any] | None = None,
+    mark_written: Callable[[tuple[Any, ...]], object] | None = None,
+    count_threads: Callable[[], int] | None = None,
+    exchange_table: object = None,
+    parallel_loop: tuple[int, int] = (0, 0),
+    was_forked: bool = False,
+    /,
+) -> Host:
+    """What a framework lends. One whose runners are all functions needs only the first four.
+
+    describe: a tensor's address, shape, strides in elements (None if contiguous), dtype, and
+        DLPack's device type and index. It raises for a tensor that has none.
+    copy: (to, from). shorten: (bounded output, length) gives the output to return.
+    mark_written: is told of the arguments that a kernel has written in place.
+    count_threads: how many of the engine's own threads a kernel may use.
+    exchange_table: DLPack's capsule, a quicker `describe`.
+    parallel_loop: the addresses of the framework's loop and thread count, in place of the engine's.
+    """
 
 @type_check_only
 class Plan:
     """An accepted plan. Its state is released when the last reference goes."""
 
-    def workspace_bytes(self) -> int: ...
+    def needs(self) -> tuple[int, bytes]:
+        """The workspace's size, and for each tensor, outputs too, whether a copy stands in."""
+
     def bind(
         self,
-        outputs: list[Thunk],
-        workspace: Thunk | None,
+        host: Host,
+        allocators: list[Thunk],
         stream: Thunk | None,
         capturing: Callable[[], bool] | None,
         /,
     ) -> None:
-        """Say how each launch allocates and finds its stream."""
+        """Say how each launch finds its stream and allocates: outputs, workspace, then copies."""
 
     def launch(self, *args: Any) -> Any:
         """Give None, one tensor or a tuple. Arguments must be laid out as they were planned."""
 
+def plan(
+    host: Host,
+    name: str,
+    impl: str,
+    worker: int | Callable[..., None],
+    strided: bool,
+    kinds: bytes,
+    names: list[bytes],
+    bounded: list[int],
+    values: tuple[Any, ...],
+    device_and_threads: tuple[int, int, int],
+    error: Callable[[bool, str, str], Exception],
+    /,
+) -> Plan | str:
+    """For plans.make_plan."""
+
 @type_check_only
 class Site:
-    def call(self, *args: Any) -> Any:
-        """Run a user's call, or hand it to `observed` or `differentiable`."""
-
-    def run(self, *args: Any) -> Any:
-        """Run a call that the framework has already seen."""
-
-    def watch(self, watcher: Callable[..., int], /) -> None:
+    def run(self, *args: Any) -> Any: ...
+    def watch(self, watcher: Callable[..., bytes], /) -> None:
         """From now on, add what this makes of a call's arguments to the key."""
 
-def attach(
-    exchange_table: object,
-    tensor_type: type,
-    parameter_type: type,
-    dtypes: dict[Any, DType],
-    observers: tuple[Callable[[], object], ...],
-    is_lazy: Callable[[Any], bool],
-    grad_enabled: Callable[[], bool],
-    requires_grad_attribute: str,
-    current_scope: Callable[[], object],
-    parallel_for_address: int,
-    thread_count_address: int,
-    serial: bool,
-    /,
-) -> None: ...
 def site(
-    kinds: bytes,
-    choose: Callable[..., tuple[object, object, Callable[[], int] | None, int]],
+    host: Host, kinds: bytes, choose: Callable[..., Chosen], irregular: Callable[..., Any], /
+) -> Site:
+    """For site.Site."""
+
+@type_check_only
+class Tape:
+    """Holds every tensor of the calls that it has recorded."""
+
+    def run(self, site: Site, /, *args: Any) -> Any:
+        """As site.run, and record the launch."""
+
+    def note(self, function: Callable[..., Any], args: tuple[Any, ...], /) -> Any:
+        """Call a function that works in place, and record the call."""
+
+    def replay(self) -> list[Record] | None:
+        """None, with nothing run, if a recorded call was more than one launch of native code."""
+
+def tape() -> Tape: ...
+
+@type_check_only
+class Gate:
+    def call(self, *args: Any) -> Any: ...
+
+def gate(
+    site: Site,
     observed: Callable[..., Any],
     differentiable: Callable[..., Any],
-    irregular: Callable[..., Any],
+    observers: Sequence[Callable[[], object]],
+    parameter_type: type,
+    is_lazy: Callable[[Any], bool],
+    grad_enabled: Callable[[], bool],
     /,
-) -> Site:
-    """Make an operator's entry points. Every callback takes the call's arguments.
+) -> Gate:
+    """PyTorch's front end. A call goes to the site, or else to one of two functions.
 
-    choose: on a cache miss; gives the runner, the trace record, a function for the current
-        device's index (None if there is one device) and the index that the call needs.
-    observed: the framework must see the call, or an argument is not plainly of its kind.
+    observed: an observer answers True, or an argument is not plainly of its kind.
     differentiable: a tensor needs a gradient.
-    irregular: `run` cannot read a tensor, or another device is current.
-    """
-
-def plan(
-    kernel_address: int,
-    kinds: bytes,
-    values: list[Any],
-    device_type: int,
-    device_index: int,
-    error: Callable[[str, str], Exception],
-    /,
-) -> Plan | str | int:
-    """Give a Plan, the reason for declining, or the mask of arguments to copy.
-
-    A tensor's value is (shape, strides, dtype code, dtype bits, alignment).
     """
 
 def cache_info() -> tuple[int, int, int, int]: ...

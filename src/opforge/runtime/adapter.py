@@ -1,5 +1,6 @@
 """What a framework's adapter tells the runtime about a call, and what it gets back."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,10 @@ FRESH_ALIGNMENT = 64
 """What every framework's allocator gives, on every device."""
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 class Device(NamedTuple):
     framework: str
     type: str
@@ -23,12 +28,15 @@ class Device(NamedTuple):
     number: int
     platform: Platform | None
     arch: str | None
+    threads: Callable[[], int] = count_cores
+    """Gives how many threads a kernel may use on the host."""
 
 
 class View(Tensor):
     """An argument with its layout in memory."""
 
-    __slots__ = ("alignment", "contiguous", "strides")
+    __slots__ = ("alignment", "contiguous")
+    strides: tuple[int, ...]
 
     def __init__(
         self,
@@ -54,32 +62,31 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides[::-1])
 
 
-def fresh(tensor: Tensor) -> View:
-    """The layout of a newly allocated tensor."""
-    return View(tensor.shape, tensor.dtype, dense_strides(tensor.shape), FRESH_ALIGNMENT, True)
+def fresh(tensor: Tensor, strides: tuple[int, ...] | None = None) -> View:
+    """The layout of a newly allocated tensor, by default a contiguous one."""
+    steps = strides or dense_strides(tensor.shape)
+    return View(tensor.shape, tensor.dtype, steps, FRESH_ALIGNMENT, not strides)
 
 
 class Call(NamedTuple):
     values: list[Any]
     """The arguments in the contract's order, each tensor as a View."""
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Any, ...]
+    """A Tensor for each, or None where it is absent."""
     device: Device
+    private_layout: str | None = None
+    """Says so, if an argument is in a vendor's format that its strides do not describe."""
 
 
-class NativePlan(NamedTuple):
+class Planned(NamedTuple):
+    """The engine's plan, for a kernel or for a Python function that is given its outputs."""
+
     plan: "_caller.Plan"
-    copies: list[int]
-    """The arguments to replace with fresh contiguous copies."""
-    outputs: list[View]
-    """What to allocate: the outputs, then the size of each bounded one."""
-
-
-class LaunchPlan(NamedTuple):
-    """A Python function that is given its outputs, as a native kernel is."""
-
-    launch: Callable[..., None]
-    copies: list[int]
-    outputs: list[View]
+    values: list[Any]
+    """The arguments as it will see them, with a fresh View for each that is copied."""
+    allocated: list[View]
+    """The outputs that are present, the size of each bounded one, and then any workspace."""
+    copies: list[View]
 
 
 class FunctionPlan(NamedTuple):
@@ -88,4 +95,4 @@ class FunctionPlan(NamedTuple):
     function: Callable[..., Any]
 
 
-Prepared = NativePlan | LaunchPlan | FunctionPlan
+Prepared = Planned | FunctionPlan

@@ -9,23 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from opforge import platforms
-from opforge.contract import Contract, Tensor, int64
-from opforge.errors import Error, KernelError, Unavailable
+from opforge.errors import Error, Unavailable
 from opforge.platforms import Platform
 from opforge.project.model import OperatorFolder
-from opforge.runtime import _caller, growth, libraries, plugin_sources
+from opforge.runtime import growth, libraries, plugin_sources
 from opforge.runtime.adapter import (
     Call,
     Device,
     FunctionPlan,
-    LaunchPlan,
-    NativePlan,
+    Planned,
     Prepared,
-    View,
-    fresh,
 )
 from opforge.runtime.declarations import Declarations, missing_package, read_declarations
-from opforge.runtime.kernel import Kernel, load_kernel, parameter_kinds
+from opforge.runtime.kernel import Kernel, load_kernel
+from opforge.runtime.plans import make_plan
 
 REFERENCE = "reference.torch"
 TRITON = "portable.triton"
@@ -109,27 +106,7 @@ class Native(Implementation):
         if isinstance(kernel, str):
             return kernel
         contract = self.folder.contract
-        kinds = parameter_kinds(contract)[: kernel.taken]
-        outputs = _allocations(contract, call)
-        copies = _copies(contract, call, kernel.strided)
-        while True:
-            values = [
-                (value.shape, value.strides, value.dtype.code, value.dtype.bits, value.alignment)
-                if type(value) is View
-                else value
-                for value in (*_after_copies(call, copies)[: kernel.taken], *outputs)
-            ]
-            device_type, number = self.platform.dlpack_device, call.device.number
-            answer = _caller.plan(kernel.address, kinds, values, device_type, number, self._error)
-            if isinstance(answer, str):
-                return answer or "declined without a reason"
-            if not isinstance(answer, int):
-                return NativePlan(answer, copies, outputs)
-            present = (index for index in contract.tensors if call.values[index] is not None)
-            wanted = [index for index in present if answer >> index & 1 and index not in copies]
-            if not wanted:
-                raise self._error("plan", "it asked for a copy of what is a fresh tensor already")
-            copies += wanted
+        return make_plan(contract, self.id, kernel.address, kernel.strided, kernel.taken, call)
 
     def _library(self, arch: str | None) -> Path:
         if self._plugins_source:
@@ -137,10 +114,6 @@ class Native(Implementation):
                 self.folder, self.platform, arch, self._plugins_source
             )
         return libraries.find_library(self.folder, self.platform, arch, self._source)
-
-    def _error(self, phase: str, message: str) -> KernelError:
-        reason = message or "it gave no reason"
-        return KernelError(f"{self.folder.name} failed in the {phase} of {self.id}: {reason}")
 
 
 class Python(Implementation):
@@ -214,13 +187,15 @@ class Python(Implementation):
         run, plan = self._callees
         if reason := self._why_too_old(run.count, call.values):
             return reason
-        launches = getattr(module, "launch", None) is not None
-        copies = _copies(contract, call, getattr(module, "STRIDED", False)) if launches else []
-        if plan and (answer := plan(*contract.planned(_after_copies(call, copies)))) is not None:
-            return str(answer)
-        if launches:
-            return LaunchPlan(run.direct(), copies, _allocations(contract, call))
-        return FunctionPlan(run.direct())
+        prepared: Prepared | str = FunctionPlan(run.direct())
+        if getattr(module, "launch", None) is not None:
+            strided, count = getattr(module, "STRIDED", False), len(contract.parameters)
+            prepared = make_plan(contract, self.id, run.direct(), strided, count, call)
+        if isinstance(prepared, str) or not plan:
+            return prepared
+        values = prepared.values if isinstance(prepared, Planned) else call.values
+        answer = plan(*contract.planned(values))
+        return prepared if answer is None else str(answer)
 
     @cached_property
     def _callees(self) -> tuple[growth.Callee, growth.Callee | None]:
@@ -262,23 +237,3 @@ def own_implementations(folder: OperatorFolder) -> Iterator[Implementation]:
                 yield Python(folder, name[:-3].replace("_", ".", 1).lower(), folder.path / name)
     if "reference.py" in names:
         yield Python(folder, REFERENCE, folder.path / "reference.py")
-
-
-def _allocations(contract: Contract, call: Call) -> list[View]:
-    return [*map(fresh, call.outputs), *[fresh(Tensor((1,), int64)) for _ in contract.bounded]]
-
-
-def _copies(contract: Contract, call: Call, strided: bool) -> list[int]:
-    """The arguments that no kernel of this sort can take as they are."""
-    return [
-        index
-        for index in contract.tensors
-        if (view := call.values[index]) is not None
-        and (view.alignment * 8 < view.dtype.bits or not (strided or view.contiguous))
-    ]
-
-
-def _after_copies(call: Call, copies: list[int]) -> list[Any]:
-    if not copies:
-        return call.values
-    return [fresh(value) if i in copies else value for i, value in enumerate(call.values)]

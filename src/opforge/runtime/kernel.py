@@ -11,7 +11,8 @@ from opforge.runtime import growth
 
 ABI_VERSION = 1
 _STRIDED = 1
-_OPTIONAL, _LAUNCH_ONLY = 0x10, 0x20
+_BINDING_FLAGS = 0xFFFFFFFF00000000
+_OPTIONAL, LAUNCH_ONLY, _WRITTEN = 0x10, 0x20, 0x40
 
 
 class _Head(ctypes.Structure):
@@ -35,9 +36,12 @@ class Kernel(NamedTuple):
 
 
 def parameter_kinds(contract: Contract) -> bytes:
-    """The parameters as native/arguments.h reads them."""
+    """The parameters as core/arguments.h reads them."""
     return bytes(
-        parameter.kind | _OPTIONAL * parameter.optional | _LAUNCH_ONLY * parameter.launch_only
+        parameter.kind
+        | _OPTIONAL * parameter.optional
+        | LAUNCH_ONLY * parameter.launch_only
+        | _WRITTEN * parameter.overwritten
         for parameter in contract.parameters
     )
 
@@ -63,6 +67,12 @@ def load_kernel(path: Path, contract: Contract) -> Kernel:
             refusal,
             needs=f"ABI version {ABI_VERSION}",
             found=f"ABI version {head.abi_version}",
+            fix="rebuild it with this opforge, or install the opforge that built it",
+        )
+    if unknown := head.flags & _BINDING_FLAGS:
+        raise BuildError(
+            refusal,
+            found=f"the flags {unknown:#x}, which it needs its caller to understand",
             fix="rebuild it with this opforge, or install the opforge that built it",
         )
     signature = (head.signature or b"").decode(errors="replace")

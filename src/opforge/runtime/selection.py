@@ -1,12 +1,14 @@
 """Chooses the implementation for one call, and keeps the reason why each other lost."""
 
 import logging
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from opforge.errors import Error
 from opforge.runtime import _caller
-from opforge.runtime.adapter import Call, Prepared
-from opforge.runtime.implementations import Implementation
+from opforge.runtime.adapter import Call, Device, Prepared
+from opforge.runtime.implementations import Implementation, Native
+from opforge.runtime.kernel import Kernel
 from opforge.runtime.policy import Policy, matches
 from opforge.runtime.registry import Operator
 from opforge.runtime.settings import size_plan_cache
@@ -59,6 +61,24 @@ def select(operator: Operator, call: Call, policy: Policy) -> tuple[Implementati
     return winner
 
 
+def kernels(
+    operator: Operator, call: Call, policy: Policy, sizes_known: bool = True
+) -> list[tuple[Native, Kernel]]:
+    """For a script, which has native code only: the winner, or with open sizes all that may be."""
+    asked = (
+        [select(operator, call, policy)[0]]
+        if sizes_known
+        else _candidates(operator, call.device, policy)
+    )
+    loaded = [
+        (e, e.kernel_for(call.device.arch, call.values)) for e in asked if isinstance(e, Native)
+    ]
+    found = [(native, kernel) for native, kernel in loaded if isinstance(kernel, Kernel)]
+    if not found:
+        select(operator, call, policy)  # Raises, with every reason.
+    return found
+
+
 def explain(operator: Operator, call: Call, policy: Policy) -> Choice:
     winner, declined = _search(operator, call, policy)
     chosen = winner[0] if winner else None
@@ -69,20 +89,22 @@ def _search(
     operator: Operator, call: Call, policy: Policy
 ) -> tuple[tuple[Implementation, Prepared] | None, dict[str, str]]:
     """The winner, and the reasons of those that were asked before it."""
-    candidates = operator.implementations()
-    order = policy.order(operator.folder)
     declined: dict[str, str] = {}
-    for choice in order[:1] if policy.strict else order:
-        for candidate in candidates:
-            if not matches(candidate, choice) or candidate.id in declined:
-                continue
-            if candidate.why_not_on(call.device) or policy.why_barred(candidate):
-                continue
-            answer = candidate.prepare(call)
-            if not isinstance(answer, str):
-                return (candidate, answer), declined
-            declined[candidate.id] = answer
+    for candidate in _candidates(operator, call.device, policy):
+        answer = candidate.prepare(call)
+        if not isinstance(answer, str):
+            return (candidate, answer), declined
+        declined[candidate.id] = answer
     return None, declined
+
+
+def _candidates(operator: Operator, device: Device, policy: Policy) -> Iterator[Implementation]:
+    """Those that may be asked, in the policy's order."""
+    order, known = policy.order(operator.folder), operator.implementations()
+    wanted = order[:1] if policy.strict else order
+    for each in dict.fromkeys(each for choice in wanted for each in known if matches(each, choice)):
+        if not (each.why_not_on(device) or policy.why_barred(each)):
+            yield each
 
 
 def _reasons(

@@ -62,7 +62,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         self.add_prim_attr("forbid_reuse_result", True)  # The policy may have changed.
         self._operator, self._ops = operator, ops
         self._contract = operator.checked_contract()
-        self._eager = Eager(operator, ops)
+        self._run = Eager(operator, ops).compiled.run
 
     def function(self) -> Any:
         contract = self._contract
@@ -81,7 +81,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
 
     def __call__(self, *args: Any) -> Any:
         if not jit_context():
-            return self._eager.call(args)
+            return self._run(*args)
         # jit(capture_mode="trace") records what runs, and needs an operator with a gradient.
         return self._node(eager_values(self._contract, args))(*args)
 

@@ -9,12 +9,12 @@ from opforge import platforms
 from opforge.contract import Contract, DType, Tensor, dtypes
 from opforge.contract.signature import Kind, Parameter
 from opforge.errors import ArgumentError, Error
-from opforge.runtime.adapter import Call, Device, fresh
+from opforge.runtime.adapter import Call, Device, count_cores, fresh
 
 MINDSPORE_DTYPES: dict[DType, Any] = {
     dtype: getattr(ms, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(ms, name)
 } | {dtypes.bool_: ms.bool_}
-_OWN_DTYPES = {theirs: ours for ours, theirs in MINDSPORE_DTYPES.items()}
+OWN_DTYPES = {theirs: ours for ours, theirs in MINDSPORE_DTYPES.items()}
 _UNKNOWN_RANK = (-2,)
 
 
@@ -29,12 +29,16 @@ class Variable(NamedTuple):
 
 def own_dtype(dtype: Any) -> DType:
     """One that opforge does not know keeps its name, for the contract to refuse."""
-    return _OWN_DTYPES.get(dtype) or DType(str(dtype).lower(), -1, 0)
+    return OWN_DTYPES.get(dtype) or DType(str(dtype).lower(), -1, 0)
 
 
 def mindspore_value(value: Any) -> Any:
     """An argument as MindSpore would have it: only a DType differs."""
     return MINDSPORE_DTYPES[value] if isinstance(value, DType) else value
+
+
+def count_threads() -> int:
+    return max(1, min(int(ms.get_context("runtime_num_threads")), count_cores()))
 
 
 def host_device() -> Device:
@@ -44,7 +48,7 @@ def host_device() -> Device:
             found=f"the device {target}",
             fix='mindspore.set_device("CPU")',
         )
-    return Device("mindspore", "cpu", 0, platforms.get("cpu"), None)
+    return Device("mindspore", "cpu", 0, platforms.get("cpu"), None, count_threads)
 
 
 def make_call(values: Sequence[Any], outputs: tuple[Tensor, ...]) -> Call:
@@ -88,6 +92,12 @@ def _from_abstract(abstract: Mapping[str, Any]) -> Any:
 
 
 def _checked(contract: Contract, described: list[Any]) -> list[Any]:
+    if contract.lists or contract.optional or contract.drawn:
+        raise Error(
+            f"{contract.name} cannot be called from MindSpore",
+            needs="no list of tensors, optional output or seed that the framework must draw",
+            found=contract.signature,
+        )
     values = []
     for parameter, value in zip(contract.parameters, described, strict=True):
         try:

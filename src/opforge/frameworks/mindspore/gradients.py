@@ -1,10 +1,10 @@
 """What eager mode and graphs agree on about an operator's gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opforge.contract import Contract
-from opforge.contract.backward import Rule
+from opforge.contract.gradients import Backward
 from opforge.errors import Error
 
 
@@ -14,13 +14,12 @@ def differentiable(contract: Contract, values: Sequence[Any]) -> list[str]:
     return [name for name, dtype in dtypes.items() if dtype.is_floating or "complex" in dtype.name]
 
 
-def usable_rules(contract: Contract) -> Sequence[Rule]:
-    return () if contract.overwritten else contract.rules
-
-
-def without_rule(contract: Contract, names: Sequence[str]) -> list[str]:
-    ruled = {target for rule in usable_rules(contract) for target in rule.targets}
-    return [name for name in names if name not in ruled]
+def backward(contract: Contract, needs: Iterable[str]) -> Backward:
+    """An operator that overwrites has no gradient here, since its old values are not kept."""
+    made = Backward(contract, [*needs], by_reference=False)
+    if contract.overwritten:
+        made.rules, made.unruled, made.kept = [], sorted(made.needs), {}
+    return made
 
 
 def missing_rule(contract: Contract, name: str) -> Error:

@@ -12,10 +12,10 @@ from opforge.contract import Contract, Tensor
 from opforge.contract.backward import gradient_names
 from opforge.contract.signature import Kind
 from opforge.frameworks.mindspore import bridge, gradients, resizing
-from opforge.frameworks.mindspore.calls import Variable, mindspore_value
-from opforge.frameworks.mindspore.choice import candidates, choose
+from opforge.frameworks.mindspore.calls import Variable, make_call, mindspore_value
 from opforge.frameworks.mindspore.shapes import infer_open, is_open
 from opforge.frameworks.mindspore.source import make_function
+from opforge.runtime import script, selection
 from opforge.runtime.policy import Policy
 from opforge.runtime.registry import Operator
 
@@ -29,12 +29,9 @@ class Node:
     def __init__(self, operator: Operator, ops: ModuleType, values: list[Any], policy: Policy):
         self._operator, self._ops, self._values, self._policy = operator, ops, values, policy
         self._contract = contract = operator.folder.contract
-        if is_open(values):
-            self._outputs = infer_open(contract, values)
-            self._kernels = candidates(operator, values, policy)
-        else:
-            kernel, self._outputs = choose(operator, values, policy)
-            self._kernels = [kernel]
+        self._outputs = infer_open(contract, values) if is_open(values) else contract.infer(values)
+        call = make_call(values, self._outputs)
+        self._kernels = selection.kernels(operator, call, policy, sizes_known=not is_open(values))
         self._leading = ["ticket", "script"] if is_open(values) else ["script"]
         self._results = self._results_of(values, self._outputs)
         self._inputs = bridge.input_indices(contract, values)
@@ -42,8 +39,8 @@ class Node:
     def function(self) -> Callable[..., Any]:
         """It takes every argument of the contract, by position."""
         contract, values = self._contract, self._values
-        script = bridge.make_script(contract, values, self._outputs, self._kernels)
-        closure = {"ms": ms, "script": script}
+        closure = {"ms": ms}
+        closure["script"] = bridge.make_script(contract, values, self._outputs, self._kernels)
         identity = f"{self._operator.package}::{contract.name}#{next(_serial)}"
         if is_open(values):
             closure["ticket"] = resizing.ticket(self._infer, len(self._inputs))
@@ -68,7 +65,7 @@ class Node:
         return make_function("forward", _arguments(range(len(values))), body, closure)  # type: ignore[no-any-return]
 
     def _results_of(self, values: list[Any], outputs: Sequence[Tensor]) -> list[Tensor]:
-        results = bridge.results(self._contract, values, outputs)
+        results = script.results(self._contract, values, outputs)
         return resizing.padded(results) if is_open(self._values) else results
 
     def _infer(self, *shapes: tuple[int, ...]) -> Sequence[Tensor]:
@@ -79,12 +76,15 @@ class Node:
                 values[index] = Tensor(shape, values[index].dtype)
         if is_open(values):
             return self._results_of(values, infer_open(contract, values))
-        return self._results_of(values, choose(self._operator, values, self._policy)[1])
+        outputs = contract.infer(values)
+        selection.select(self._operator, make_call(values, outputs), self._policy)
+        return self._results_of(values, outputs)
 
     def _backward(self) -> Any:
         """Every rule is in it. The compiler drops those whose gradients nobody asks for."""
         contract = self._contract
         needs = gradients.differentiable(contract, self._values)
+        backward = gradients.backward(contract, needs)
         closure = {"ms": ms, "ops": self._ops, "needs": tuple(needs), "pick": _pick}
         spelt = {"ops": "ops", "needs": "needs"}
         spelt |= {name: f"r{index}" for index, name in enumerate(contract.outputs)}
@@ -101,17 +101,14 @@ class Node:
         body = [f"{self._listed('r')} = results", f"{self._listed('g')} = grads"]
         body += [*self._cuts("r"), *self._cuts("g")]
         found = {index: f"ms.ops.zeros_like(a{index})" for index in self._inputs}
-        for number, rule in enumerate(gradients.usable_rules(contract)):
-            wanted = [(place, name) for place, name in enumerate(rule.targets) if name in needs]
-            if wanted:
-                closure[f"rule{number}"] = rule.function
-                body.append(
-                    f"d{number} = rule{number}({', '.join(map(spelt.__getitem__, rule.uses))})"
-                )
-            for place, name in wanted:
-                index = contract.names.index(name)
-                found[index] = f"pick(d{number}, {place}, a{index})"
-        for name in gradients.without_rule(contract, needs):
+        for number, rule in enumerate(backward.rules):
+            closure[f"rule{number}"] = rule.function
+            body.append(f"d{number} = rule{number}({', '.join(map(spelt.__getitem__, rule.uses))})")
+            for place, name in enumerate(rule.targets):
+                if name in needs:
+                    index = contract.names.index(name)
+                    found[index] = f"pick(d{number}, {place}, a{index})"
+        for name in backward.unruled:
             index = contract.names.index(name)
             closure[f"refuse{index}"] = _refusal(contract, name)
             found[index] += f" + refuse{index}(script)[0].astype(a{index}.dtype)"

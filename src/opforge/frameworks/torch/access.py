@@ -5,6 +5,7 @@ import functools
 import sys
 from typing import Any
 
+from opforge.frameworks.torch import compat
 from opforge.platforms.ascend import Ascend, arch_of_chip
 from opforge.platforms.base import Platform, TorchDevice
 from opforge.platforms.cpu import Cpu
@@ -34,7 +35,7 @@ def open_built_in(platform: Platform, torch: Any, index: int) -> TorchDevice:
 
 @open_built_in.register
 def _cpu(platform: Cpu, torch: Any, index: int) -> TorchDevice:
-    return TorchDevice(empty_strided=getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None))
+    return TorchDevice(empty_strided=compat.empty_strided_cpu)
 
 
 @open_built_in.register
@@ -93,13 +94,5 @@ def _extension(module: Any, arch: str | None, stream_attribute: str) -> TorchDev
 
 
 def _like_cuda(torch: Any, arch: str | None) -> TorchDevice:
-    """A device of any stack that PyTorch calls cuda. Ports may lack the quick private functions."""
-    public, private = _extension(torch.cuda, arch, "cuda_stream"), torch._C
-    return TorchDevice(
-        arch=arch,
-        stream=getattr(private, "_cuda_getCurrentRawStream", public.stream),
-        capturing=getattr(private, "_cuda_isCurrentStreamCapturing", public.capturing),
-        current_index=public.current_index
-        and getattr(private, "_cuda_getDevice", public.current_index),
-        empty_strided=getattr(private._dynamo.guards, "_empty_strided_cuda", None),
-    )
+    """A device of any stack that PyTorch calls cuda."""
+    return compat.quicker_cuda(_extension(torch.cuda, arch, "cuda_stream"), torch)

@@ -1,20 +1,33 @@
 """Gradients: the contract's backward rules, and the differentiated reference for the rest."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from opforge.contract.backward import gradient_names
+from opforge.contract.gradients import Backward
 from opforge.errors import Error
-from opforge.frameworks.torch.host import forward_mode_possible
+from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.runners import as_result, as_tuple
 from opforge.runtime import scope
 from opforge.runtime.implementations import REFERENCE
 from opforge.runtime.registry import Operator
+
+
+class _Kept(NamedTuple):
+    """How the calls that need the same gradients keep what their backward pass uses."""
+
+    backward: Backward
+    names: list[str]
+    """Those of the tensors, then those of the rest."""
+    tensors: Callable[[Sequence[Any]], Sequence[Any]]
+    """Picks them out of the arguments and outputs."""
+    rest: Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Gradients:
@@ -24,13 +37,10 @@ class Gradients:
         self._operator = operator
         self._contract = contract = operator.folder.contract
         self._ops = ops
-        self._grad_names = gradient_names(contract.returned)
         self._saved_count = len(contract.outputs) - len(contract.returned)
-        self._ruled = {target for rule in contract.rules for target in rule.targets}
-        self._kept: dict[tuple[bool, ...], tuple[list[int], list[int]]] = {}
-        # The plain Function's apply costs microseconds more, and refuses to run under torch.func.
+        self._kept: dict[tuple[bool, ...], _Kept] = {}
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        self._node: Any = type(contract.name, (_SingleLevelFunction,), methods)
+        self._node: Any = type(contract.name, (compat.Function,), methods)
 
     def needed(self, args: Sequence[Any]) -> bool:
         return torch.is_grad_enabled() and any(
@@ -38,17 +48,20 @@ class Gradients:
             for index in self._contract.tensors
         )
 
-    def record(self, run: Callable[..., Any], *args: Any) -> Any:
-        """Give run(*args), with a node in the autograd graph."""
+    def recorder(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that gives run(*args), with a node in the autograd graph."""
         if self._contract.overwritten:
-            raise Error(
-                f"{self._contract.name} overwrites an argument, so it has no gradient",
-                fix="call it under torch.no_grad(), or detach its arguments",
-            )
-        return self._node.apply(*args, run)
+            return self._refuse
+        return functools.partial(self._node.apply, run)
+
+    def _refuse(self, *args: Any) -> Any:
+        raise Error(
+            f"{self._contract.name} overwrites an argument, so it has no gradient",
+            fix="call it under torch.no_grad(), or detach its arguments",
+        )
 
     def has_tangent(self, args: Sequence[Any]) -> bool:
-        return forward_mode_possible() and any(
+        return compat.forward_mode_possible() and any(
             args[index] is not None
             and forward_ad.unpack_dual(args[index], level=0).tangent is not None
             for index in self._contract.tensors
@@ -65,7 +78,7 @@ class Gradients:
         if reason := policy.why_no_derivative(self._operator.own[-1]):
             raise Error(f"{name} has no {purpose} but through its reference", found=reason)
         outputs = as_tuple(self._contract.invoke(reference, args))
-        if not torch._guards.detect_fake_mode(outputs):
+        if not compat.are_fake(outputs):
             scope.current.get().record(scope.Record(name, package, REFERENCE))
         return outputs
 
@@ -76,54 +89,39 @@ class Gradients:
             [output.clone(memory_format=torch.contiguous_format) for output in outputs]
         )
 
-    def _forward(self, ctx: Any, *args: Any) -> Any:
-        *values, run = args
-        result = run(*values)
-        values += as_tuple(result)
+    def _forward(self, ctx: Any, run: Callable[..., Any], *args: Any) -> Any:
+        """Every call in training pays for each line here; benchmarks/calls.py measures it."""
+        result = run(*args)
+        values = args + result if type(result) is tuple else (*args, result)
         if self._saved_count:
             ctx.mark_non_differentiable(*values[-self._saved_count :])
-        tensors, scalars = self._keep(ctx.needs_input_grad)
-        ctx.save_for_backward(*[values[index] for index in tensors])
-        ctx.scalars = [values[index] for index in scalars]
-        ctx.kept = tensors + scalars
-        ctx.scope = scope.current.get()
+        kept = self._kept.get(ctx.needs_input_grad) or self._keep(ctx.needs_input_grad)
+        ctx.save_for_backward(*kept.tensors(values))
+        ctx.rest = kept, kept.rest(values), scope.current.get()
         return result
 
-    def _keep(self, needs_grad: tuple[bool, ...]) -> tuple[list[int], list[int]]:
-        """Which tensors and scalars the backward pass uses, among the arguments and outputs."""
-        if needs_grad not in self._kept:
-            contract, needs = self._contract, self._needs(needs_grad)
-            used = {
-                name for rule in contract.rules if needs & set(rule.targets) for name in rule.uses
-            }
-            if needs - self._ruled:
-                used.update(contract.names)
-            kept = [i for i, name in enumerate(contract.names + contract.outputs) if name in used]
-            tensors = [i for i in kept if i in contract.tensors or i >= len(contract.names)]
-            self._kept[needs_grad] = tensors, [i for i in kept if i not in tensors]
-        return self._kept[needs_grad]
-
-    def _needs(self, needs_grad: tuple[bool, ...]) -> frozenset[str]:
-        pairs = zip(self._contract.names, needs_grad, strict=False)
-        return frozenset(name for name, needed in pairs if needed)
+    def _keep(self, needs_grad: tuple[bool, ...]) -> _Kept:
+        contract = self._contract
+        needs = itertools.compress(contract.names, needs_grad[1:])
+        backward = Backward(contract, list(needs), by_reference=True)
+        tensors = {
+            name: index
+            for name, index in backward.kept.items()
+            if index in contract.tensors or name in contract.outputs
+        }
+        rest = {name: index for name, index in backward.kept.items() if name not in tensors}
+        pickers = _picker([*tensors.values()]), _picker([*rest.values()])
+        return self._kept.setdefault(needs_grad, _Kept(backward, [*tensors, *rest], *pickers))
 
     def _backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        contract, needs = self._contract, self._needs(ctx.needs_input_grad)
-        names = contract.names + contract.outputs
-        grads = grads[: len(contract.returned)]
-        saved = (*ctx.saved_tensors, *ctx.scalars)
-        values = {names[index]: value for index, value in zip(ctx.kept, saved, strict=True)}
-        available = {"ops": self._ops, "needs": needs, **values}
-        available.update(zip(self._grad_names, grads, strict=True))
-
-        gradients: dict[str, Any] = {}
-        with scope.resumed(ctx.scope):
-            for rule in contract.rules:
-                if not needs.isdisjoint(rule.targets):
-                    gradients |= rule.apply(available)
-            if unruled := sorted(needs - self._ruled):
-                gradients |= self._differentiate_reference(values, unruled, grads)
-        return (*[gradients[name] if name in needs else None for name in contract.names], None)
+        contract, (kept, rest, forward_scope) = self._contract, ctx.rest
+        backward, grads = kept.backward, grads[: len(contract.returned)]
+        values = dict(zip(kept.names, (*ctx.saved_tensors, *rest), strict=True))
+        with scope.resumed(forward_scope):
+            gradients = backward.run(self._ops, values, grads)
+            if backward.unruled:
+                gradients |= self._differentiate_reference(values, backward.unruled, grads)
+        return None, *[gradients[n] if n in backward.needs else None for n in contract.names]
 
     def _differentiate_reference(
         self, values: dict[str, Any], targets: list[str], grads: Sequence[torch.Tensor]
@@ -142,13 +140,19 @@ class Gradients:
         return dict(zip(targets, gradients, strict=True))
 
 
+def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
 def _vjp(
     function: Callable[..., list[torch.Tensor]],
     primals: list[torch.Tensor],
     grads: list[torch.Tensor],
 ) -> Sequence[torch.Tensor | None]:
     # Only torch.func.vjp works inside a transform, and only autograd.grad under saved-tensor hooks.
-    if torch._C._are_functorch_transforms_active():
+    if compat.is_transformed([*primals, *grads]):
         return torch.func.vjp(function, *primals)[1](grads)  # type: ignore[no-any-return]
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():

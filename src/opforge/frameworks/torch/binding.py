@@ -11,15 +11,20 @@ import torch
 from opforge.contract import Contract
 from opforge.contract.signature import Kind, unused_prefix
 from opforge.errors import Error
-from opforge.frameworks.torch import host, transforms
+from opforge.frameworks.torch import compat, host, transforms
 from opforge.frameworks.torch.autograd import Gradients
-from opforge.frameworks.torch.calls import describe_call, plain_arguments, require_memory
+from opforge.frameworks.torch.calls import (
+    describe_call,
+    plain_arguments,
+    private_layouts,
+    require_memory,
+)
 from opforge.frameworks.torch.devices import place_of, torch_value
-from opforge.frameworks.torch.registered import Registered
-from opforge.frameworks.torch.runners import as_callable, make_runner
-from opforge.runtime import _caller, scope, selection
-from opforge.runtime.kernel import parameter_kinds
+from opforge.frameworks.torch.registered import UNHANDLED, Registered
+from opforge.frameworks.torch.runners import make_runner
+from opforge.runtime import scope, selection
 from opforge.runtime.registry import Operator
+from opforge.runtime.site import Chosen, Site
 
 # Dynamo cannot trace the compiled caller, and any *args wrapper would double the cost of a call.
 _FUNCTION = """
@@ -33,22 +38,16 @@ def make({own}compiling, {own}number, {own}dtype, {own}registered, {own}call):
 _CONVERTERS = {Kind.INT: "number", Kind.FLOAT: "number", Kind.BOOL: "number", Kind.DTYPE: "dtype"}
 
 
-class Binding:
+class Binding(Site):
     def __init__(self, operator: Operator, ops: ModuleType) -> None:
-        self.operator = operator
-        self.contract = operator.checked_contract()
-        host.attach()
+        super().__init__(operator, host.attach())
         self._gradients = Gradients(operator, ops)
-        site = _caller.site(
-            parameter_kinds(self.contract),
-            self._choose,
-            self._observed,
-            self._differentiable,
-            self._irregular,
-        )
-        self._run, self._watch = site.run, site.watch
-        self._op = Registered.of(operator, site.run, self._gradients).op
-        self.direct = _thin_function(self.contract, ops.__name__, self._op, site.call)
+        site, run = self.compiled, self.compiled.run
+        differentiable = self._gradients.recorder(run)
+        attempt = host.gate(site, host.BELOW_AUTOGRAD, lambda *_: UNHANDLED, differentiable)
+        self._op = Registered.of(operator, run, attempt, self._gradients).op
+        call = host.gate(site, host.OBSERVERS, self._observed, differentiable)
+        self.direct = _thin_function(self.contract, ops.__name__, self._op, call)
         """Takes the contract's own parameters."""
         front = operator.folder.module("front.py")
         self._front: Any = getattr(front, operator.name, None)
@@ -66,7 +65,7 @@ class Binding:
         bound = inspect.signature(self.direct).bind(*args, **kwargs)
         bound.apply_defaults()
         values = plain_arguments(self.contract, list(bound.arguments.values()))
-        kind = values[self.contract.leading].device.type
+        kind = self.contract.leading_tensor(values).device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             values = transforms.autocast(self.contract, values)
         values = [value.resolve_neg() if torch.is_tensor(value) else value for value in values]
@@ -74,43 +73,34 @@ class Binding:
         with place.made_current():
             return selection.explain(self.operator, call, scope.current.get().policy)
 
-    def _choose(self, *args: Any) -> tuple[Any, scope.Record, Callable[[], int] | None, int]:
-        operator, contract = self.operator, self.contract
-        call, place = describe_call(contract, args)
+    def choose(self, *args: Any) -> Chosen:
+        call, place = describe_call(self.contract, args)
         with place.made_current():
-            implementation, prepared = selection.select(operator, call, scope.current.get().policy)
-        if any(each.minds_launch_only for each in operator.implementations()):
-            self._watch(self._launch_only_defaults)
-        runner = make_runner(contract, implementation.id, prepared, call, place)
-        record = scope.Record(operator.name, operator.package, implementation.id)
-        return runner, record, place.access.current_index, place.device.number
+            _, prepared, record = self.select(call)
+        if place.access.private_format:
+            self.compiled.watch(self.rest_of_key)
+        runner = make_runner(self.contract, record.impl, prepared, call, place)
+        return Chosen(runner, record, place.access.current_index, place.device.number)
 
-    def _launch_only_defaults(self, *args: Any) -> int:
-        pairs = enumerate(zip(self.contract.parameters, args, strict=True))
-        return sum(1 << i for i, (p, value) in pairs if p.launch_only and p.is_default(value))
+    def rest_of_key(self, *args: Any) -> bytes:
+        place = place_of(self.contract.leading_tensor(args).device)
+        private = private_layouts(self.contract, args, place) or ""
+        return super().rest_of_key(*args) + private.encode()
+
+    def irregular(self, *args: Any) -> Any:
+        values = plain_arguments(self.contract, args)
+        place = place_of(self.contract.leading_tensor(values).device)
+        if not place.is_current():
+            with place.made_current():
+                return self.compiled.run(*values)
+        require_memory(self.contract, values)
+        return self.run_uncached(*values)
 
     def _observed(self, *args: Any) -> Any:
         values = plain_arguments(self.contract, args)
-        if (
-            torch._C._is_tracing() and host.exporting_onnx()
-        ):  # This tracer sees a call before we do.
+        if compat.is_tracing() and host.exporting_onnx():  # This tracer sees a call before we do.
             return self._gradients.through_reference(values, "ONNX form")
         return self._op(*values)
-
-    def _differentiable(self, *args: Any) -> Any:
-        return self._gradients.record(self._run, *args)
-
-    def _irregular(self, *args: Any) -> Any:
-        values = plain_arguments(self.contract, args)
-        place = place_of(values[self.contract.leading].device)
-        if not place.is_current():
-            with place.made_current():
-                return self._run(*values)
-        require_memory(self.contract, values)
-        runner, record, _, _ = self._choose(*values)
-        result = as_callable(runner)(*values)
-        scope.current.get().record(record)
-        return result
 
 
 def _number(value: Any) -> Any:

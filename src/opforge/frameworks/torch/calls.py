@@ -8,6 +8,7 @@ import torch
 from opforge.contract import Contract, Tensor
 from opforge.contract.signature import Kind
 from opforge.errors import ArgumentError
+from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.devices import Place, own_dtype, own_value, place_of, torch_value
 from opforge.runtime.adapter import Call, View
 
@@ -37,41 +38,44 @@ def plain_arguments(contract: Contract, args: Sequence[Any]) -> list[Any]:
 
 
 def common_device(contract: Contract, args: Sequence[Any]) -> torch.device:
-    device: torch.device = args[contract.leading].device
-    for index in contract.tensors:
-        if args[index] is not None and args[index].device != device:
-            raise _refusal(contract, "the tensors must be on one device", args)
+    device: torch.device = contract.leading_tensor(args).device
+    if any(tensor.device != device for _, tensor in contract.each_tensor(args)):
+        raise _refusal(contract, "the tensors must be on one device", args)
     return device
 
 
 def describe_call(contract: Contract, args: Sequence[Any]) -> tuple[Call, Place]:
     """Run the contract on arguments of the right types."""
     place = place_of(common_device(contract, args))
-    values = list(map(own_value, args))
-    for index in contract.tensors:
-        if (tensor := args[index]) is not None:
-            address = tensor.data_ptr() | 256
-            values[index] = View(
-                tuple(tensor.shape),
-                own_dtype(tensor.dtype),
-                tensor.stride(),
-                address & -address,
-                tensor.is_contiguous(),
-            )
-    for index in contract.overwritten:
-        view = values[index]
-        steps = zip(view.shape, view.strides, strict=True) if view and view.numel else ()
+    values = contract.map_tensors(_view, list(map(own_value, args)))
+    for index, view in contract.each_tensor(values, contract.overwritten):
+        steps = zip(view.shape, view.strides, strict=True) if view.numel else ()
         if any(size > 1 and stride == 0 for size, stride in steps):
             problem = f"{contract.names[index]} is overwritten, so it cannot be a broadcast view"
             raise _refusal(contract, problem, args)
-    return Call(values, contract.infer(values), place.device), place
+    private = private_layouts(contract, args, place)
+    return Call(values, contract.infer(values), place.device, private), place
+
+
+def private_layouts(contract: Contract, args: Sequence[Any], place: Place) -> str | None:
+    if (name_of := place.access.private_format) is None:
+        return None
+    formats = ((index, name_of(tensor)) for index, tensor in contract.each_tensor(args))
+    found = (f"{contract.names[index]} is in the format {name}" for index, name in formats if name)
+    return ", ".join(dict.fromkeys(found)) or None
 
 
 def require_memory(contract: Contract, args: Sequence[Any]) -> None:
-    for index in contract.tensors:
-        tensor = args[index]
-        if tensor is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
+    for index, tensor in contract.each_tensor(args):
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise _refusal(contract, f"the memory of {contract.names[index]} has been freed", args)
+
+
+def _view(tensor: torch.Tensor) -> View:
+    address, dtype = tensor.data_ptr() | 256, own_dtype(tensor.dtype)
+    return View(
+        tuple(tensor.shape), dtype, tensor.stride(), address & -address, tensor.is_contiguous()
+    )
 
 
 def _unboxed(value: Any) -> Any:
@@ -83,7 +87,7 @@ def _unboxed(value: Any) -> Any:
 
 def _is_symbolic(value: Any) -> bool:
     items = value if isinstance(value, list | tuple) else (value,)
-    traced = (*_SYMBOLIC, torch.Tensor) if torch._C._is_tracing() else _SYMBOLIC
+    traced = (*_SYMBOLIC, torch.Tensor) if compat.is_tracing() else _SYMBOLIC
     return any(isinstance(item, traced) for item in items)
 
 

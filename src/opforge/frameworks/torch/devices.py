@@ -64,6 +64,8 @@ def place_of(device: torch.device) -> Place:
         if platform.torch_device == device.type and platform.drives(torch):
             access = platform.open_torch_device(torch, number)
             return Place(
-                device, Device("torch", device.type, number, platform, access.arch), access
+                device,
+                Device("torch", device.type, number, platform, access.arch, torch.get_num_threads),
+                access,
             )
     return Place(device, Device("torch", device.type, number, None, None), TorchDevice())

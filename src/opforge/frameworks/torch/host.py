@@ -1,24 +1,32 @@
-"""Lends PyTorch's tensors, observers and threads to the compiled caller."""
+"""Lends PyTorch's tensors, observers and threads to the engine."""
 
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from opforge.errors import Error
-from opforge.frameworks.torch.devices import OWN_DTYPES
+from opforge.frameworks.torch import compat
+from opforge.frameworks.torch.devices import OWN_DTYPES, own_dtype
 from opforge.runtime import _caller, scope
-from opforge.runtime.settings import size_plan_cache
 
+_OLDEST = (2, 9)
 _FORKED_WITHOUT_EXEC = 0x40
 """PF_FORKNOEXEC, among the flags in /proc/self/stat."""
 
-
-def forward_mode_active() -> bool:
-    return forward_ad._current_level >= 0
+BELOW_AUTOGRAD = (compat.dispatch_mode_active, compat.transform_active, compat.forward_mode_active)
+"""What may still have to see a call that has come as far as the dispatcher's autograd key."""
+OBSERVERS = (
+    *BELOW_AUTOGRAD,
+    compat.function_mode_active,
+    compat.is_tracing,
+    compat.autocast_active,
+    compat.profiler_active,
+)
 
 
 def exporting_onnx() -> bool:
@@ -26,43 +34,60 @@ def exporting_onnx() -> bool:
     return onnx is not None and bool(onnx.is_in_onnx_export())
 
 
-def forward_mode_possible() -> bool:
-    """A traced graph enters a dual level without telling Python."""
-    return (
-        forward_mode_active()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    )
-
-
 @functools.cache
-def attach() -> None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-        raise Error("this PyTorch is too old", needs="2.11 or later", found=torch.__version__)
-    size_plan_cache()
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
-    _caller.attach(
-        torch.Tensor.__dlpack_c_exchange_api__,
+def attach() -> "_caller.Host":
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
+        raise Error("this PyTorch is too old", needs="2.9 or later", found=torch.__version__)
+    return _caller.host(
         torch.Tensor,
-        torch.nn.Parameter,
+        _describe,
         OWN_DTYPES,
-        (
-            torch._C._len_torch_dispatch_stack,
-            torch._C._is_torch_function_mode_enabled,
-            torch._C._are_functorch_transforms_active,
-            torch._C._is_tracing,
-            torch._C._is_any_autocast_enabled,
-            torch._C._autograd._profiler_enabled,
-            forward_mode_active,
-        ),
-        torch.Tensor.is_neg,
-        torch.is_grad_enabled,
-        "requires_grad",
         scope.current.get,
-        _address(library.torch_parallel_for),
-        _address(library.torch_get_num_threads),
+        copy,
+        lambda output, length: output.resize_(length, *output.shape[1:]),
+        torch.autograd.graph.increment_version,
+        torch.get_num_threads,
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),  # From 2.10.
+        _parallel_loop(),
         _was_forked(),
     )
+
+
+def gate(
+    site: "_caller.Site",
+    observers: tuple[Callable[[], object], ...],
+    observed: Callable[..., Any],
+    differentiable: Callable[..., Any],
+) -> Callable[..., Any]:
+    plain = (torch.nn.Parameter, torch.Tensor.is_neg, torch.is_grad_enabled)
+    return _caller.gate(site, observed, differentiable, observers, *plain).call
+
+
+def copy(to: torch.Tensor, source: torch.Tensor) -> None:
+    """Unseen by autograd, but for the version counter."""
+    to.detach().copy_(source.detach())
+
+
+_device_numbers: dict[torch.device, tuple[int, int]] = {}
+
+
+def _describe(tensor: torch.Tensor) -> Any:
+    """Here a device's numbers only tell it from the others."""
+    if (device := tensor.device) not in _device_numbers:
+        if device.type == "meta":
+            raise TypeError("it has no memory")
+        _device_numbers[device] = -1, len(_device_numbers)
+    dtype = OWN_DTYPES.get(tensor.dtype) or own_dtype(tensor.dtype)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), dtype, *_device_numbers[device]
+
+
+def _parallel_loop() -> tuple[int, int]:
+    """PyTorch's stable C interface has these from 2.10."""
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
+        return _address(library.torch_parallel_for), _address(library.torch_get_num_threads)
+    except (OSError, AttributeError):
+        return 0, 0
 
 
 def _address(function: "ctypes._NamedFuncPointer") -> int:

@@ -1,21 +1,24 @@
 """An operator's torch.library registration: the path of every call that something observes."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
 
 from opforge.contract import Contract
 from opforge.frameworks.imports import once_imported
-from opforge.frameworks.torch import flops, transforms
+from opforge.frameworks.torch import compat, flops, transforms
 from opforge.frameworks.torch.autograd import Gradients
 from opforge.frameworks.torch.devices import torch_value
 from opforge.frameworks.torch.host import exporting_onnx
 from opforge.frameworks.torch.schema import free_name, has_stand_in, schema
 from opforge.runtime.registry import Operator
+
+UNHANDLED = object()
+"""What `attempt` gives for a call that must go on through the dispatcher."""
 
 _DTENSOR = "torch.distributed.tensor"
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
@@ -28,12 +31,19 @@ class Registered:
 
     contract: Contract
     run: Callable[..., Any]
+    attempt: Callable[..., Any]
     gradients: Gradients
     operator: Operator
     _defaults: list[Any]
 
     @classmethod
-    def of(cls, operator: Operator, run: Callable[..., Any], gradients: Gradients) -> "Registered":
+    def of(
+        cls,
+        operator: Operator,
+        run: Callable[..., Any],
+        attempt: Callable[..., Any],
+        gradients: Gradients,
+    ) -> "Registered":
         contract = operator.folder.contract
         key = (
             operator.folder.project.root,
@@ -45,7 +55,7 @@ class Registered:
         registered = cls._all[key]
         registered.contract, registered.run, registered.gradients = contract, run, gradients
         registered._defaults = [torch_value(each.default) for each in contract.parameters]
-        registered.operator = operator
+        registered.operator, registered.attempt = operator, attempt
         return registered
 
     def __init__(self, namespace: str, name: str, contract: Contract) -> None:
@@ -54,13 +64,22 @@ class Registered:
             tags += [torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe]
         self._stand_ins = {i for i, p in enumerate(contract.parameters) if has_stand_in(p)}
         self._library = library = torch.library.Library(namespace, "FRAGMENT")
-        library.define(schema(contract, name), tags=tags)
-        self.op = getattr(getattr(torch.ops, namespace), name).default
-        library.impl(name, self._compute, "CompositeExplicitAutograd")
+
+        def define(name: str) -> Any:
+            library.define(schema(contract, name), tags=tags)
+            library.impl(name, self._compute, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"{namespace}::{name}", self._fake, lib=library)
+            return getattr(getattr(torch.ops, namespace), name).default
+
+        self.op = define(name)
         library.impl(name, self._autograd, "Autograd", with_keyset=True)
+        self._below: Callable[..., Any] = functools.partial(compat.redispatch, self.op)
+        if not compat.can_redispatch:
+            twin = define(f"{name}_below_autograd")
+            library.impl(twin, torch.library.fallthrough_kernel, "Autograd")
+            self._below = lambda keys, *args: twin(*args)
         for key in _AUTOCAST_KEYS:
-            library.impl(name, self._autocast(getattr(torch._C.DispatchKey, key)), key)
-        torch.library.register_fake(self.op, self._fake, lib=library)
+            library.impl(name, self._autocast(key), key)
         torch.library.register_vmap(self.op, self._vmap, lib=library)
         # Both are slow to import, and most programs use neither.
         once_imported("torch.utils.flop_counter", self._register_flops)
@@ -114,36 +133,42 @@ class Registered:
     def _vmap(self, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:
         return transforms.vmap(self.contract, self.op, info.batch_size, in_dims, self._whole(args))
 
-    def _autocast(self, key: torch._C.DispatchKey) -> Callable[..., Any]:
+    def _autocast(self, key: str) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
-            with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
-                return self.op(*transforms.autocast(self.contract, self._whole(args)))
+            args = self._whole(args)
+            with compat.without_autocast(key, self.contract.leading_tensor(args).device):
+                return self.op(*transforms.autocast(self.contract, args))
 
         return kernel
 
     def _autograd(self, keys: Any, *args: Any) -> Any:
         args = self._whole(args)
+        # Plain tensors, as in a compiled graph, need no second trip through the dispatcher.
+        result = self.attempt(*args)
+        return self._watched_autograd(keys, args) if result is UNHANDLED else result
 
-        def below(*values: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return self.op.redispatch(keys & torch._C._after_autograd_keyset, *values)
+    def _watched_autograd(self, keys: Any, args: Sequence[Any]) -> Any:
+        below = functools.partial(self._below, keys)
 
         def next_level(*values: Any) -> Any:
             # A node turns both modes off, but an enclosing transform must still see the call.
-            with torch.enable_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+            with torch.enable_grad(), compat.forward_grad_enabled(True):
                 return below(*values)
 
-        if keys.has(torch._C.DispatchKey.Python):  # A subclass or a mode, as in every trace.
-            dtensor = getattr(sys.modules.get(_DTENSOR), "DTensor", ())
-            if any(isinstance(arg, dtensor) for arg in args):
-                return self._on_dtensors(args)
-            if exporting_onnx():
-                return self._decomposed(args, "ONNX form")
+        tensors = [tensor for _, tensor in self.contract.each_tensor(args)]
+        dtensor = getattr(sys.modules.get(_DTENSOR), "DTensor", ())
+        if any(isinstance(tensor, dtensor) for tensor in tensors):
+            return self._on_dtensors(args)
+        if exporting_onnx():
+            return self._decomposed(args, "ONNX form")
         if self.gradients.has_tangent(args):
             return self._decomposed(args, "forward-mode derivative")
+        transformed = compat.is_transformed(tensors)
+        if transformed and not compat.nodes_work_in_transforms:
+            return self._decomposed(args, "derivative under torch.func")
         if not self.gradients.needed(args):
             return below(*args)
-        if not torch._C._are_functorch_transforms_active():
-            return self.gradients.record(below, *args)
-        with enable_single_level_autograd_function():
-            return self.gradients.record(next_level, *args)
+        if not transformed:
+            return self.gradients.recorder(below)(*args)
+        with compat.inside_transform():
+            return self.gradients.recorder(next_level)(*args)

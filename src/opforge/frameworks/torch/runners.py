@@ -5,19 +5,12 @@ from typing import Any
 
 import torch
 
-from opforge.contract import Contract, Tensor, uint8
-from opforge.errors import ArgumentError, KernelError
+from opforge.contract import Contract, Tensor
+from opforge.errors import KernelError
+from opforge.frameworks.torch import compat, host
 from opforge.frameworks.torch.devices import TORCH_DTYPES, Place, own_dtype
-from opforge.runtime.adapter import (
-    Call,
-    FunctionPlan,
-    LaunchPlan,
-    NativePlan,
-    Prepared,
-    Thunk,
-    View,
-    fresh,
-)
+from opforge.runtime.adapter import Call, FunctionPlan, Prepared, Thunk, View
+from opforge.runtime.site import as_callable as as_callable
 
 Runner = Callable[..., Any]
 Allocator = Callable[[View], Thunk]
@@ -41,116 +34,16 @@ def make_runner(
     place: Place,
     allocator: Allocator | None = None,
 ) -> Any:
-    """A callable, or a bare native plan if the caller can launch that without Python."""
+    """A callable, or one of the engine's plans. `allocator` gives the outputs and workspace."""
     if isinstance(prepared, FunctionPlan):
         return _function_runner(contract, impl, prepared.function, call)
-    allocate = allocator or place.allocator
-    if isinstance(prepared, LaunchPlan):
-        launch = _python_launcher(contract, prepared, allocate)
-    else:
-        _bind(prepared, place, allocate)
-        launch = prepared.plan.launch
-    if isinstance(prepared, NativePlan) and not (
-        prepared.copies or contract.overwritten or contract.bounded
-    ):
-        return prepared.plan
-    if prepared.copies or contract.bounded:
-        launch = _careful_runner(contract, impl, launch, prepared.copies)
-    if contract.overwritten:
-        launch = _overwriting_runner(contract, launch, call, prepared.copies)
-    return launch
-
-
-def as_callable(runner: Any) -> Runner:
-    return getattr(runner, "launch", runner)  # type: ignore[no-any-return]
-
-
-def _bind(prepared: NativePlan, place: Place, allocate: Allocator) -> None:
-    workspace_bytes, access = prepared.plan.workspace_bytes(), place.access
-    prepared.plan.bind(
-        [allocate(view) for view in prepared.outputs],
-        allocate(fresh(Tensor((workspace_bytes,), uint8))) if workspace_bytes else None,
-        (access.stream, (place.device.number,)) if access.stream else None,
-        access.capturing,
-    )
-
-
-def _python_launcher(contract: Contract, prepared: LaunchPlan, allocate: Allocator) -> Runner:
-    thunks, launch = [allocate(view) for view in prepared.outputs], prepared.launch
-
-    def run(*args: Any) -> Any:
-        outputs = [function(*arguments) for function, arguments in thunks]
-        launch(*args, *outputs)
-        return as_result(outputs)
-
-    return run
-
-
-def _careful_runner(contract: Contract, impl: str, launch: Runner, copies: list[int]) -> Runner:
-    """Copies awkward arguments in and overwritten ones back, and cuts bounded outputs."""
-    count = len(contract.outputs)
-    bounded = [contract.outputs.index(name) for name in contract.bounded]
-
-    def run(*args: Any) -> Any:
-        values = list(args)
-        for index in copies:
-            values[index] = _fresh_copy(args[index])
-        results = as_tuple(launch(*values))
-        for index in contract.overwritten:
-            if index in copies:
-                with torch.no_grad():
-                    args[index].copy_(values[index])
-        for index, size in zip(bounded, results[count:], strict=True):
-            length, (bound, *rest) = int(size), results[index].shape
-            if not 0 <= length <= bound:
-                raise KernelError(
-                    f"{contract.name}: {impl} reported an impossible length",
-                    needs=f"0 to {bound}",
-                    found=str(length),
-                )
-            results[index].resize_(length, *rest)
-        return as_result(results[:count])
-
-    return run
-
-
-def _overwriting_runner(
-    contract: Contract, launch: Runner, call: Call, copies: list[int]
-) -> Runner:
-    """Refuses arguments that overlap an overwritten one, and tells autograd what the kernel wrote.
-
-    As in PyTorch, only contiguous tensors are compared, and the very same memory is allowed. A plan
-    fixes every layout, so a call has only to read the addresses.
-    """
-    nbytes = {
-        index: view.numel * view.dtype.bits // 8
-        for index in contract.tensors
-        if (view := call.values[index]) is not None and view.contiguous and view.numel
-    }
-    pairs = [
-        (written, other, nbytes[written], nbytes[other])
-        for written in contract.overwritten
-        for other in nbytes
-        if written in nbytes and other != written
+    allocators = [
+        *map(allocator or place.allocator, prepared.allocated),
+        *map(place.allocator, prepared.copies),
     ]
-    in_place = [i for i in contract.overwritten if i not in copies and call.values[i] is not None]
-    increment_version = torch._C._increment_version
-
-    def run(*args: Any) -> Any:
-        addresses = {index: args[index].data_ptr() for index in nbytes}
-        for written, other, written_bytes, other_bytes in pairs:
-            apart = addresses[other] - addresses[written]
-            if -other_bytes < apart < written_bytes and (apart or other_bytes != written_bytes):
-                names = contract.names
-                raise ArgumentError(
-                    f"{contract.name}: {names[written]} is overwritten and overlaps {names[other]}",
-                    fix=f"pass {names[other]}.clone()",
-                )
-        result = launch(*args)
-        increment_version([args[index] for index in in_place])
-        return result
-
-    return run
+    stream = place.access.stream and (place.access.stream, (place.device.number,))
+    prepared.plan.bind(host.attach(), allocators, stream, place.access.capturing)
+    return prepared.plan
 
 
 def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -188,21 +81,17 @@ def _function_runner(contract: Contract, impl: str, function: Runner, call: Call
     return run
 
 
-def _shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
-
-
 def _standalone(output: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor:
     if (
         not output.is_contiguous()
         or output.storage_offset()
         or output.is_neg()
         or output.is_conj()
-        or any(_shares_memory(output, other) for other in others)
+        or any(compat.shares_memory(output, other) for other in others)
     ):
         return _fresh_copy(output)
     # Autograd would forbid later in-place edits of a view.
-    return output.detach() if output._is_view() else output
+    return output.detach() if compat.may_be_view(output) else output
 
 
 def _show(output: Any) -> str:

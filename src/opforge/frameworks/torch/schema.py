@@ -6,6 +6,7 @@ import torch
 
 from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
+from opforge.frameworks.torch import compat
 
 _TYPES = {
     Kind.TENSOR: "Tensor",
@@ -16,6 +17,7 @@ _TYPES = {
     Kind.INTS: "SymInt[]",
     Kind.DTYPE: "ScalarType",
 }
+_Namespace = type(torch.ops.aten)
 _KEPT_NAMESPACES = ("prim",)
 
 
@@ -57,8 +59,8 @@ def free_name(package: str, name: str) -> tuple[str, str]:
         for namespace in candidates
         if namespace not in _KEPT_NAMESPACES
         and _is_name(namespace)
-        and isinstance(getattr(torch.ops, namespace, None), torch._ops._OpNamespace)
-        and not torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")
+        and isinstance(getattr(torch.ops, namespace, None), _Namespace)
+        and not compat.is_defined(namespace, name)
     )
 
 
@@ -73,17 +75,13 @@ def _parameter_names(contract: Contract) -> list[str]:
 
 
 def _is_attribute(name: str) -> bool:
-    namespace = torch._ops._OpNamespace("")
+    namespace = _Namespace("")
     return name in vars(namespace) or hasattr(type(namespace), name)
 
 
 def _is_name(word: str) -> bool:
     """The schema's lexer has keywords of its own."""
-    try:
-        torch._C.parse_schema(f"op(int {word}) -> ()")
-    except RuntimeError:
-        return False
-    return True
+    return compat.parses(f"op(int {word}) -> ()")
 
 
 def _default(parameter: Parameter) -> str | None:

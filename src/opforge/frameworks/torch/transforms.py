@@ -10,6 +10,7 @@ from opforge.contract import Contract, Tensor
 from opforge.contract.checks import symbolic_check
 from opforge.contract.tensor import SymbolicShape
 from opforge.errors import ArgumentError
+from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.calls import common_device
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype, own_value
 from opforge.frameworks.torch.runners import as_result, as_tuple
@@ -37,7 +38,7 @@ def _can_hold(condition: Any) -> bool:
     if not isinstance(condition, torch.SymBool):
         return bool(condition)
     try:
-        torch._check(condition)
+        compat.check(condition)
     except RuntimeError:
         return False
     return True
@@ -49,7 +50,7 @@ def fake(contract: Contract, args: Sequence[Any]) -> Any:
         shape = list(output.shape)
         if output.bounded:
             length = torch.library.get_ctx().new_dynamic_size()
-            torch._check(length <= shape[0])
+            compat.check(length <= shape[0])
             shape[0] = length
         outputs.append(args[contract.leading].new_empty(shape, dtype=TORCH_DTYPES[output.dtype]))
     return as_result(outputs)

@@ -1,72 +1,74 @@
-// Reads Python arguments into the ABI's values.
+// Reads Python arguments into the engine's.
 #pragma once
-
-#include <string>
-#include <vector>
 
 #include "host.h"
 
 namespace caller {
 
-// A byte for each parameter: its OPFORGE_* kind and these flags. runtime/kernel.py writes them.
-using Kinds = std::string;
-constexpr int kind_mask = 0x0F, optional_flag = 0x10, launch_only_flag = 0x20;
+using engine::Kinds;
 
-inline bool read_integer(PyObject* object, int64_t& value) {
-  if (!PyLong_Check(object) || PyBool_Check(object)) return false;
-  int overflow;
-  value = PyLong_AsLongLongAndOverflow(object, &overflow);
-  return overflow == 0;
-}
+inline bool is_list(PyObject* object) { return PyList_Check(object) || PyTuple_Check(object); }
 
-inline bool read_integers(PyObject* sequence, std::vector<int64_t>& values) {
-  const bool tuple = PyTuple_Check(sequence);
-  if (!tuple && !PyList_Check(sequence)) return false;
-  values.resize(tuple ? PyTuple_Size(sequence) : PyList_Size(sequence));
-  for (size_t i = 0; i < values.size(); ++i) {
-    PyObject* item = tuple ? PyTuple_GetItem(sequence, i) : PyList_GetItem(sequence, i);
-    if (!read_integer(item, values[i])) return false;
-  }
-  return true;
-}
+// They borrow from the Python objects that they were read from. A tensor's handle is its object.
+class Arguments : public engine::Arguments {
+ public:
+  // With `quick`, a tensor that the exchange table refuses is not described in Python instead.
+  explicit Arguments(const Host& host, bool quick = false) : host_(host), quick_(quick) {}
 
-// The values of one call. They borrow from the Python objects that they were read from.
-struct Arguments {
-  OpforgeValue values[OPFORGE_MAX_ARGUMENTS];
-  OpforgeTensor tensors[OPFORGE_MAX_ARGUMENTS];
-  std::vector<std::vector<int64_t>> lists;
-  bool planning = false;
-
-  // False, with no Python error set, if the object is not plainly of this kind.
-  bool read(int index, int kind, PyObject* object) {
-    OpforgeValue& value = values[index] = OpforgeValue{};
-    if (object == Py_None) return kind & optional_flag;
-    value.kind = kind & kind_mask;
-    if (convert(index, object)) return true;
-    PyErr_Clear();
-    return false;
-  }
-
-  bool read_all(const Kinds& kinds, PyObject* const* args, Py_ssize_t count) {
-    if (count != static_cast<Py_ssize_t>(kinds.size())) return false;
-    for (int i = 0; i < count; ++i) {
-      if (!read(i, kinds[i], args[i])) return false;
+  // False, with no Python error set, if an object is not plainly of its kind.
+  bool read(const Kinds& kinds, PyObject* const* args) {
+    for (size_t i = 0; i < kinds.size(); ++i) {
+      const bool absent = args[i] == Py_None;
+      OpforgeValue& value = add(absent ? int{OPFORGE_NONE} : kinds[i] & engine::kind_mask);
+      if (absent ? !(kinds[i] & engine::optional_flag) : !convert(args[i], value)) return refuse();
     }
     return true;
   }
 
+  bool read_tensor(PyObject* object, OpforgeTensor& tensor) {
+    if (!PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(host_.tensor_type.get()))) {
+      return false;
+    }
+    if (!host_.table || host_.table->describe(object, &tensor) != 0) {
+      if (host_.table && quick_) return false;
+      PyErr_Clear();
+      if (!describe(object, tensor)) return false;
+    }
+    // Only an empty tensor may have no memory.
+    if (!tensor.data && engine::elements(tensor.shape, tensor.ndim) > 0) return false;
+    if (tensor.data) tensor.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+    tensor.byte_offset = 0;
+    return true;
+  }
+
  private:
-  bool convert(int index, PyObject* object) {
-    OpforgeValue& value = values[index];
+  static bool refuse() {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw Raised();  // Ctrl-C.
+    PyErr_Clear();
+    return false;
+  }
+
+  bool convert(PyObject* object, OpforgeValue& value) {
     switch (value.kind) {
       case OPFORGE_TENSOR:
-        return read_tensor(object, value, tensors[index]);
+        return take_tensor(object);
+      case OPFORGE_TENSORS: {
+        if (!is_list(object)) return false;
+        // Another thread may empty the list during the launch.
+        PyObject* items = lists_.emplace_back(checked(PySequence_Tuple(object))).get();
+        for (Py_ssize_t i = 0, size = PyTuple_Size(items); i < size; ++i) {
+          if (!take_tensor(PyTuple_GetItem(items, i))) return false;
+        }
+        return true;
+      }
       case OPFORGE_INT:
-        return read_integer(object, value.as.integer);
+        return read_number(object, value.as.integer);
       case OPFORGE_FLOAT:
-        if (!PyFloat_Check(object) && !PyLong_CheckExact(object)) return false;
-        value.as.real = PyFloat_AsDouble(object);
-        return value.as.real != -1.0 || !PyErr_Occurred();
+        return read_number(object, value.as.real);
+      case OPFORGE_INTS:
+        return read_numbers(object, integers_, value.as.integers, value.length);
+      case OPFORGE_FLOATS:
+        return read_numbers(object, reals_, value.as.reals, value.length);
       case OPFORGE_BOOL:
         value.as.integer = object == Py_True;
         return PyBool_Check(object);
@@ -76,45 +78,81 @@ struct Arguments {
         value.length = length;
         return value.as.text != nullptr;
       }
-      case OPFORGE_INTS: {
-        std::vector<int64_t>& list = lists.emplace_back();
-        if (!read_integers(object, list)) return false;
-        value.as.integers = list.data();
-        value.length = list.size();
-        return true;
-      }
       case OPFORGE_DTYPE:
-        return read_dtype(object, value.as.dtype);
+        return read_dtype(PyDict_GetItemWithError(host_.dtypes.get(), object), value.as.dtype);
     }
     return false;
   }
 
-  // A plan is given opforge's (name, code, bits), and a call the framework's own object.
-  bool read_dtype(PyObject* object, OpforgeDType& dtype) const {
-    if (!planning) object = PyDict_GetItemWithError(host.dtypes.get(), object);
-    PyObject* name;
-    dtype.lanes = 1;
-    return object && PyArg_ParseTuple(object, "Obb", &name, &dtype.code, &dtype.bits);
-  }
-
-  static bool read_tensor(PyObject* object, OpforgeValue& value, OpforgeTensor& tensor) {
-    if (!PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(host.tensor_type.get())) ||
-        host.table->describe(object, &tensor) != 0) {
-      return false;
-    }
-    if (tensor.data) {
-      tensor.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-    } else {  // Only an empty tensor may have no memory.
-      bool empty = false;
-      for (int axis = 0; axis < tensor.ndim; ++axis) empty |= tensor.shape[axis] == 0;
-      if (!empty) return false;
-    }
-    tensor.byte_offset = 0;
-    const uintptr_t bits = reinterpret_cast<uintptr_t>(tensor.data) | OPFORGE_MAX_ALIGNMENT;
-    value.alignment = bits & -bits;
-    value.as.tensor = &tensor;
+  bool take_tensor(PyObject* object) {
+    OpforgeTensor tensor;
+    if (!read_tensor(object, tensor)) return false;
+    add_tensor(tensor, object);
     return true;
   }
+
+  bool describe(PyObject* object, OpforgeTensor& tensor) {
+    const Ref answer(PyObject_CallFunctionObjArgs(host_.describe.get(), object, nullptr));
+    unsigned long long address;
+    PyObject *shape, *strides, *dtype;
+    int64_t ndim, steps;
+    tensor = {};
+    if (!answer ||
+        !PyArg_ParseTuple(answer.get(), "KOOOii", &address, &shape, &strides, &dtype,
+                          &tensor.device.type, &tensor.device.index) ||
+        !read_dtype(dtype, tensor.dtype) || !read_numbers(shape, integers_, tensor.shape, ndim)) {
+      return false;
+    }
+    tensor.data = reinterpret_cast<void*>(address);
+    tensor.ndim = ndim;
+    if (strides != Py_None)
+      return read_numbers(strides, integers_, tensor.strides, steps) && steps == ndim;
+    tensor.strides = integers_.emplace_back(ndim).data();
+    engine::dense_strides(tensor.shape, ndim, integers_.back().data());
+    return true;
+  }
+
+  // From opforge's (name, code, bits).
+  static bool read_dtype(PyObject* object, OpforgeDType& dtype) {
+    PyObject* name;
+    dtype.lanes = 1;
+    return object && PyArg_ParseTuple(object, "OBB", &name, &dtype.code, &dtype.bits);
+  }
+
+  static bool read_number(PyObject* object, int64_t& value) {
+    if (!PyLong_Check(object) || PyBool_Check(object)) return false;
+    int overflow;
+    value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return overflow == 0;
+  }
+
+  static bool read_number(PyObject* object, double& value) {
+    if (!PyFloat_Check(object) && !PyLong_CheckExact(object)) return false;
+    value = PyFloat_AsDouble(object);
+    return value != -1.0 || !PyErr_Occurred();
+  }
+
+  template <typename T>
+  static bool read_numbers(PyObject* list, std::vector<std::vector<T>>& store, const T*& first,
+                           int64_t& length) {
+    if (!is_list(list)) return false;
+    const bool tuple = PyTuple_Check(list);
+    std::vector<T>& numbers = store.emplace_back(tuple ? PyTuple_Size(list) : PyList_Size(list));
+    first = numbers.data();
+    length = numbers.size();
+    for (int64_t i = 0; i < length; ++i) {
+      if (!read_number(tuple ? PyTuple_GetItem(list, i) : PyList_GetItem(list, i), numbers[i])) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  const Host& host_;
+  const bool quick_;
+  std::vector<std::vector<int64_t>> integers_;
+  std::vector<std::vector<double>> reals_;
+  std::vector<Ref> lists_;
 };
 
 }  // namespace caller

@@ -1,12 +1,11 @@
-// What the framework's adapter lends to the caller: its tensors, its observers and its threads.
+// What a framework that is called from Python lends: its tensors and its threads.
 #pragma once
 
-#include <opforge/abi.h>
 #include <pthread.h>
 
 #include <atomic>
-#include <vector>
 
+#include "../core/host.h"
 #include "python.h"
 
 namespace caller {
@@ -19,89 +18,57 @@ struct ExchangeTable {
   int (*describe)(void* tensor, OpforgeTensor* out);
 };
 
-struct Host {
-  const ExchangeTable* table = nullptr;
-  Ref tensor_type;
-  Ref parameter_type;
-  Ref dtypes;                  // From each of the framework's to opforge's.
-  std::vector<Ref> observers;  // Each answers whether something is watching calls.
-  Ref is_lazy;                 // (tensor): whether its memory differs from its values.
-  Ref grad_enabled;
-  Ref requires_grad;  // An attribute's name.
-  Ref current_scope;
-  int32_t (*parallel_for)(int64_t, int64_t, int64_t, OpforgeLoopBody, void*) = nullptr;
-  int32_t (*thread_count)(uint32_t*) = nullptr;
-};
-
-// Never destroyed: its references must not be dropped after the interpreter has gone.
-inline Host& host = *new Host;
-
-// The framework's pool does not survive a fork, and waiting for it would hang.
+// A framework's pool does not survive a fork, and waiting for it would hang.
 inline std::atomic<bool> forked{false};
 
-inline void parallel_for(const OpforgeContext* context, int64_t count, int64_t grain,
-                         OpforgeLoopBody body, void* closure) {
-  if (count <= 0) return;
-  if (context->threads == 1) return body(0, count, closure);
-  host.parallel_for(0, count, grain, body, closure);
-}
+// _caller.pyi describes the members.
+struct Host {
+  Ref tensor_type, describe, dtypes, current_scope, copy, shorten, mark_written, count_threads;
+  const ExchangeTable* table = nullptr;
+  engine::Threads::Loop loop = nullptr;
+  int32_t (*native_count)(uint32_t*) = nullptr;
 
-// A context with its own room for a message.
-struct Context {
-  OpforgeContext raw{};
-  char message[1024];
+  std::vector<const Ref*> held() const { return {}; }
 
-  explicit Context(OpforgeDevice device) {
-    uint32_t threads = 1;
-    if (!forked && host.thread_count) host.thread_count(&threads);
-    message[0] = '\0';
-    raw.size = sizeof raw;
-    raw.threads = threads;
-    raw.device = device;
-    raw.message = message;
-    raw.message_capacity = sizeof message;
-    raw.parallel_for = parallel_for;
-  }
-
-  Ref text() const {
-    return Ref(PyUnicode_DecodeUTF8(message, strnlen(message, sizeof message), "replace"));
+  engine::Threads threads() const {
+    if (forked) return {};
+    if (!loop) return {count_threads ? int(integer(call(count_threads))) : 1};
+    uint32_t count = 1;
+    native_count(&count);
+    return {int(count), loop};
   }
 };
 
-inline PyObject* attach(PyObject*, PyObject* args) {
-  PyObject *capsule, *tensor, *parameter, *dtypes, *observers, *is_lazy, *grad_enabled, *name,
-      *scope;
-  unsigned long long loop, thread_count;
-  int serial;
-  if (!PyArg_ParseTuple(args, "OOOO!O!OOUOKKp", &capsule, &tensor, &parameter, &PyDict_Type,
-                        &dtypes, &PyTuple_Type, &observers, &is_lazy, &grad_enabled, &name, &scope,
-                        &loop, &thread_count, &serial)) {
-    return nullptr;
-  }
+inline const ExchangeTable* exchange_table(PyObject* capsule) {
+  if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return nullptr;
   auto* table =
       static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
-  if (!table) return nullptr;
   while (table && table->major != 1) table = table->older;
-  if (!table || !table->describe) {
-    return PyErr_Format(PyExc_ImportError, "the framework offers no DLPack 1 exchange table");
-  }
-  host.table = table;
-  host.tensor_type = Ref::to(tensor);
-  host.parameter_type = Ref::to(parameter);
-  host.dtypes = Ref::to(dtypes);
-  host.observers.clear();
-  for (Py_ssize_t i = 0; i < PyTuple_Size(observers); ++i) {
-    host.observers.push_back(Ref::to(PyTuple_GetItem(observers, i)));
-  }
-  host.is_lazy = Ref::to(is_lazy);
-  host.grad_enabled = Ref::to(grad_enabled);
-  host.requires_grad = Ref::to(name);
-  host.current_scope = Ref::to(scope);
-  host.parallel_for = reinterpret_cast<decltype(host.parallel_for)>(loop);
-  host.thread_count = reinterpret_cast<decltype(host.thread_count)>(thread_count);
-  forked = serial;
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  Py_RETURN_NONE;
+  return table && table->describe ? table : nullptr;
+}
+
+inline Ref make_host(PyObject*, PyObject* args) {
+  PyObject *type, *describe, *dtypes, *scope, *capsule = Py_None, *copy = Py_None;
+  PyObject *shorten = Py_None, *mark_written = Py_None, *count_threads = Py_None;
+  unsigned long long loop = 0, native_count = 0;
+  int was_forked = false;
+  parse(args, "O!OO!O|OOOOO(KK)p", &PyType_Type, &type, &describe, &PyDict_Type, &dtypes, &scope,
+        &copy, &shorten, &mark_written, &count_threads, &capsule, &loop, &native_count,
+        &was_forked);
+  Ref self = Object<Host>::create();
+  Object<Host>::of(self.get()) = {Ref::to(type),
+                                  Ref::to(describe),
+                                  Ref::to(dtypes),
+                                  Ref::to(scope),
+                                  Ref::to(copy),
+                                  Ref::to(shorten),
+                                  Ref::unless_none(mark_written),
+                                  Ref::unless_none(count_threads),
+                                  exchange_table(capsule),
+                                  reinterpret_cast<engine::Threads::Loop>(loop),
+                                  reinterpret_cast<int32_t (*)(uint32_t*)>(native_count)};
+  if (was_forked) forked = true;
+  return self;
 }
 
 }  // namespace caller

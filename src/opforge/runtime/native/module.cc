@@ -1,32 +1,36 @@
-// opforge.runtime._caller: the compiled path of an eager call. _caller.pyi documents it.
-#include "aot_bridge.h"
-#include "site.h"
+// opforge.runtime._caller: the engine as Python sees it. _caller.pyi documents it.
+// hatch_build.py compiles each framework's native front end into it, so that they share one cache.
+#include "tape.h"
 
 namespace caller {
 namespace {
 
-PyObject* cache_info(PyObject*, PyObject*) {
-  return Py_BuildValue("nnnn", cache.hits, cache.misses, cache.size(), cache.capacity);
+Ref cache_info(PyObject*, PyObject* const*, Py_ssize_t) {
+  const engine::Cache::Info info = engine::cache.info();
+  return checked(Py_BuildValue("nnnn", info.hits, info.misses, info.size, info.capacity));
 }
 
-PyObject* clear_cache(PyObject*, PyObject*) {
-  cache.clear();
-  Py_RETURN_NONE;
+Ref clear_cache(PyObject*, PyObject* const*, Py_ssize_t) {
+  engine::cache.resize(engine::cache.info().capacity);
+  Choice::destroy_dropped();
+  return none();
 }
 
-PyObject* resize_cache(PyObject*, PyObject* capacity) {
-  const size_t entries = PyLong_AsSize_t(capacity);
-  if (PyErr_Occurred()) return nullptr;
-  cache.capacity = entries;
-  return clear_cache(nullptr, nullptr);
+Ref resize_cache(PyObject*, PyObject* args) {
+  Py_ssize_t capacity;
+  parse(args, "n", &capacity);
+  engine::cache.resize(capacity);
+  Choice::destroy_dropped();
+  return none();
 }
 
-PyMethodDef functions[] = {{"attach", attach, METH_VARARGS, nullptr},
-                           {"site", make_site, METH_VARARGS, nullptr},
-                           {"plan", make_plan, METH_VARARGS, nullptr},
-                           {"cache_info", cache_info, METH_NOARGS, nullptr},
-                           {"clear_cache", clear_cache, METH_NOARGS, nullptr},
-                           {"resize_cache", resize_cache, METH_O, nullptr},
+PyMethodDef functions[] = {method<with_tuple<make_host>>("host"),
+                           method<with_tuple<make_site>>("site"),
+                           method<with_tuple<make_plan>>("plan"),
+                           method<make_tape>("tape"),
+                           method<cache_info>("cache_info"),
+                           method<clear_cache>("clear_cache"),
+                           method<with_tuple<resize_cache>>("resize_cache"),
                            {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
@@ -44,9 +48,17 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT,
 
 PyMODINIT_FUNC PyInit__caller() {
   using namespace caller;
-  if (!Object<Plan>::define("opforge.runtime._caller.Plan", plan_methods) ||
-      !Object<Site>::define("opforge.runtime._caller.Site", site_methods, site_traverse)) {
+  static PyMethodDef no_methods[] = {{}};
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  if (!Object<Host>::define("opforge.runtime._caller.Host", no_methods) ||
+      !Object<Plan>::define("opforge.runtime._caller.Plan", plan_methods) ||
+      !Object<Site>::define("opforge.runtime._caller.Site", site_methods) ||
+      !Object<Tape>::define("opforge.runtime._caller.Tape", tape_methods)) {
     return nullptr;
   }
-  return PyModule_Create(&definition);
+  Ref module(PyModule_Create(&definition));
+  for (const auto extend : extensions) {
+    if (!module || !extend(module.get())) return nullptr;
+  }
+  return module.release();
 }

@@ -1,6 +1,9 @@
-// A kernel's accepted plan for one kind of call, and how to launch it.
+// The engine's plans as Python objects, launched with a framework's tensors.
 #pragma once
 
+#include <optional>
+
+#include "../core/plan.h"
 #include "arguments.h"
 
 namespace caller {
@@ -9,220 +12,228 @@ namespace caller {
 struct Thunk {
   Ref function, args;
 
-  bool read(PyObject* pair) {
+  Thunk() = default;
+  explicit Thunk(PyObject* pair) {
     PyObject *callable, *tuple;
-    if (!PyArg_ParseTuple(pair, "OO!", &callable, &PyTuple_Type, &tuple)) return false;
+    parse(pair, "OO!", &callable, &PyTuple_Type, &tuple);
     function = Ref::to(callable);
     args = Ref::to(tuple);
-    return true;
   }
-  Ref operator()() const { return Ref(PyObject_Call(function.get(), args.get(), nullptr)); }
-};
-
-// A tensor as it was planned. Launches use this copy, which no other thread can resize.
-struct Layout {
-  OpforgeTensor tensor{};
-  int32_t alignment = 0;
-  std::vector<int64_t> shape, strides;
-
-  // From (shape, strides, code, bits, alignment).
-  bool read(PyObject* description, OpforgeDevice device) {
-    PyObject *sizes, *steps;
-    if (!PyArg_ParseTuple(description, "OObbi", &sizes, &steps, &tensor.dtype.code,
-                          &tensor.dtype.bits, &alignment) ||
-        !read_integers(sizes, shape) || !read_integers(steps, strides)) {
-      return false;
-    }
-    tensor.device = device;
-    tensor.ndim = shape.size();
-    tensor.dtype.lanes = 1;
-    tensor.shape = shape.data();
-    tensor.strides = strides.data();
-    return true;
-  }
+  Ref operator()() const { return checked(PyObject_Call(function.get(), args.get(), nullptr)); }
 };
 
 struct Plan {
-  const OpforgeKernel* kernel = nullptr;
-  OpforgePlan accepted{};
-  OpforgeDevice device{};
-  Kinds kinds;
-  std::vector<Layout> layouts;  // For arguments, then outputs.
-  Ref error;                    // (phase, message) gives the exception to raise.
+  std::shared_ptr<const engine::Plan> core;
+  Ref error;     // (the caller is to blame, text, fix) gives the exception to raise.
+  Ref function;  // Stands in for a kernel, if there is none.
+  Ref host, capturing;
+  std::vector<Thunk> allocators;
+  Thunk stream;
 
-  std::vector<Thunk> outputs;
-  Thunk workspace, stream;
-  Ref capturing;  // Null once a captured graph holds this plan.
+  std::vector<const Ref*> held() const { return {}; }
 
-  ~Plan() {
-    if (accepted.state && kernel->release) kernel->release(accepted.state);
-  }
-
-  PyObject* raise(const char* phase, const Context& context) const {
-    const Ref message = context.text();
-    if (!message) return nullptr;
-    const Ref exception(PyObject_CallFunction(error.get(), "sO", phase, message.get()));
-    if (exception) {
-      PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
-    }
-    return nullptr;
+  [[noreturn]] void raise(const engine::Failure& failure) const {
+    PyObject* blame = failure.blame == engine::Failure::caller ? Py_True : Py_False;
+    const Ref exception =
+        call(error, blame, text_of(failure.what()).get(), text_of(failure.fix).get());
+    PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
+    throw Raised();
   }
 };
 
-// Makes a tensor and reads it as value `index`.
-inline Ref allocate(const Thunk& thunk, Arguments& arguments, int index) {
-  Ref tensor = thunk();
-  if (!tensor || arguments.read(index, OPFORGE_TENSOR, tensor.get())) return tensor;
-  return Ref(PyErr_Format(PyExc_RuntimeError, "a newly allocated tensor has no readable memory"));
-}
+// One launch. It holds what was allocated for it.
+class Launch final : public engine::Host {
+ public:
+  engine::Frame frame;
 
-inline bool find_stream(PyObject* self, Plan& plan, void*& stream) {
-  const Ref handle = plan.stream();
-  if (!handle) return false;
-  stream = PyLong_AsVoidPtr(handle.get());
-  if (!stream) return !PyErr_Occurred();  // The default stream cannot be captured.
-  if (const Ref capturing = plan.capturing) {
-    const int captured = truth(Ref(PyObject_CallNoArgs(capturing.get())));
-    if (captured < 0) return false;
-    if (captured) {  // Nothing says when a graph dies, so the state that it may use never does.
-      Py_INCREF(self);
-      plan.capturing = Ref();
+  explicit Launch(const Plan& plan)
+      : plan_(plan), host_(Object<caller::Host>::of(plan.host.get())) {}
+  ~Launch() {
+    for (PyObject* tensor : allocated_) Py_DECREF(tensor);
+  }
+
+  // Gives None, one output or a tuple.
+  Ref run(Arguments& arguments, PyObject* const* args) {
+    const engine::Plan& core = *plan_.core;
+    arguments_ = &arguments;
+    args_ = args;
+    try {
+      core.launch(*this, arguments, frame);
+    } catch (const engine::Failure& failure) {
+      plan_.raise(failure);
     }
-  }
-  return true;
-}
-
-// Allocates the outputs and launches. The arguments must be laid out as they were planned.
-inline PyObject* launch(PyObject* self, Arguments& arguments) {
-  Plan& plan = Object<Plan>::of(self);
-  Context context(plan.device);
-  const int first_output = plan.kinds.size(), outputs = plan.outputs.size();
-
-  Ref workspace;
-  if (plan.accepted.workspace_bytes > 0) {
-    // The slot after the last value is free: the contract leaves room for it.
-    const int spare = plan.layouts.size();
-    if (!(workspace = allocate(plan.workspace, arguments, spare))) return nullptr;
-    context.raw.workspace = arguments.tensors[spare].data;
-    context.raw.workspace_bytes = plan.accepted.workspace_bytes;
-  }
-
-  Ref result = outputs > 1 ? Ref(PyTuple_New(outputs)) : Ref::to(Py_None);
-  if (!result) return nullptr;
-  for (int i = 0; i < outputs; ++i) {
-    Ref output = allocate(plan.outputs[i], arguments, first_output + i);
-    if (!output) return nullptr;
-    if (outputs > 1) {
-      PyTuple_SetItem(result.get(), i, output.release());
-    } else {
-      result = std::move(output);
+    if (core.overwrites() && host_.mark_written) mark_written();
+    PyObject* outputs[OPFORGE_MAX_ARGUMENTS] = {Py_None};
+    for (size_t i = 0, slot = core.given(), count = core.outputs(); i < count; ++i) {
+      const bool present = frame.values[core.operation.kinds.size() + i].kind != OPFORGE_NONE;
+      outputs[i] = present ? object(frame.own[slot++]) : Py_None;
     }
+    return core.outputs() > 1 ? tuple_of(outputs, core.outputs()) : Ref::to(outputs[0]);
   }
 
-  for (size_t i = 0; i < plan.layouts.size(); ++i) {
-    if (arguments.values[i].kind != OPFORGE_TENSOR) continue;
-    void* data = arguments.tensors[i].data;
-    arguments.tensors[i] = plan.layouts[i].tensor;
-    arguments.tensors[i].data = data;
-    arguments.values[i].alignment = plan.layouts[i].alignment;
+  engine::Threads threads() override { return host_.threads(); }
+
+ private:
+  static PyObject* object(engine::Buffer buffer) { return static_cast<PyObject*>(buffer.handle); }
+
+  PyObject* keep(Ref tensor) { return *allocated_.extend(1) = tensor.release(); }
+
+  engine::Buffer allocate(size_t number, uint64_t) override {
+    PyObject* made = keep(plan_.allocators[number]());
+    OpforgeTensor tensor;
+    if (arguments_->read_tensor(made, tensor)) return {tensor.data, made};
+    PyErr_SetString(PyExc_RuntimeError, "a newly allocated tensor has no readable memory");
+    throw Raised();
   }
-  if (plan.stream.function && !find_stream(self, plan, context.raw.stream)) return nullptr;
 
-  PyThreadState* thread = PyEval_SaveThread();
-  const int32_t status = plan.kernel->launch(&context.raw, arguments.values, plan.accepted.state);
-  PyEval_RestoreThread(thread);
-  return status == OPFORGE_OK ? result.release() : plan.raise("launch", context);
-}
+  void copy(engine::Buffer to, engine::Buffer from, uint64_t) override {
+    call(host_.copy, object(to), object(from));
+  }
 
-inline PyObject* plan_launch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  void* stream() override {
+    return plan_.stream.function ? reinterpret_cast<void*>(integer(plan_.stream())) : nullptr;
+  }
+
+  bool capturing() override { return plan_.capturing && truth(call(plan_.capturing)); }
+
+  int64_t read_length(engine::Buffer size) override {
+    return integer(checked(PyObject_CallMethod(object(size), "item", nullptr)));
+  }
+
+  void shorten(engine::Buffer& output, int64_t length) override {
+    output.handle =
+        keep(call(host_.shorten, object(output), checked(PyLong_FromLongLong(length)).get()));
+  }
+
+  int32_t enter(const engine::Plan& core, engine::Frame&) override {
+    if (plan_.function) return call_function(core);
+    PyThreadState* thread = PyEval_SaveThread();
+    const int32_t status = core.enter(frame);
+    PyEval_RestoreThread(thread);
+    return status;
+  }
+
+  // With the copies in their places, and then the outputs.
+  int32_t call_function(const engine::Plan& core) {
+    const size_t taken = core.operation.kinds.size();
+    const size_t count = taken + core.outputs() + core.operation.bounded.size();
+    PyObject* values[OPFORGE_MAX_ARGUMENTS];
+    for (size_t index = 0, slot = 0; index < count; ++index) {
+      const OpforgeValue& value = frame.values[index];
+      values[index] = index < taken ? args_[index] : Py_None;
+      if (value.kind == OPFORGE_TENSOR) values[index] = object(frame.seen[slot++]);
+      if (value.kind != OPFORGE_TENSORS) continue;
+      values[index] = keep(checked(PyList_New(value.length)));
+      for (int64_t i = 0; i < value.length; ++i) {
+        PyList_SetItem(values[index], i, Py_NewRef(object(frame.seen[slot++])));
+      }
+    }
+    call_with(plan_.function, values, count);
+    return OPFORGE_OK;
+  }
+
+  // The framework saw for itself what was copied back.
+  void mark_written() {
+    engine::Small<PyObject*> written;
+    for (size_t i = 0; i < plan_.core->given(); ++i) {
+      const engine::Slot& slot = plan_.core->slots()[i];
+      if (slot.written && !slot.copied) written.push_back(object(frame.own[i]));
+    }
+    call(host_.mark_written, tuple_of(written.begin(), written.size()).get());
+  }
+
+  const Plan& plan_;
+  const caller::Host& host_;
+  Arguments* arguments_ = nullptr;
+  PyObject* const* args_ = nullptr;
+  engine::Small<PyObject*> allocated_;
+};
+
+inline Ref plan_launch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Plan& plan = Object<Plan>::of(self);
   // A kernel that was compiled for an earlier contract takes only the first arguments.
-  const Kinds& kinds = Object<Plan>::of(self).kinds;
-  const Py_ssize_t taken = kinds.size();
-  Arguments arguments;
-  if (count < taken || !arguments.read_all(kinds, args, taken)) {
-    return PyErr_Format(PyExc_TypeError, "these are not the arguments that were planned");
+  const Kinds& kinds = plan.core->operation.kinds;
+  if (plan.host && count >= static_cast<Py_ssize_t>(kinds.size())) {
+    Arguments arguments(Object<Host>::of(plan.host.get()));
+    if (arguments.read(kinds, args)) return Launch(plan).run(arguments, args);
   }
-  return launch(self, arguments);
+  return checked(PyErr_Format(PyExc_TypeError, "these are not the arguments that were planned"));
 }
 
-inline PyObject* plan_bind(PyObject* self, PyObject* args) {
+inline Ref plan_bind(PyObject* self, PyObject* args) {
   Plan& plan = Object<Plan>::of(self);
-  PyObject *outputs, *workspace, *stream, *capturing;
-  if (!PyArg_ParseTuple(args, "O!OOO", &PyList_Type, &outputs, &workspace, &stream, &capturing)) {
-    return nullptr;
+  PyObject *host, *allocators, *stream, *capturing;
+  parse(args, "O!OOO", Object<Host>::type, &host, &allocators, &stream, &capturing);
+  plan.allocators.clear();
+  for (const Ref& pair : items_of(allocators)) plan.allocators.emplace_back(pair.get());
+  size_t requests = plan.core->slots().size() - plan.core->given() + !!plan.core->workspace_bytes();
+  for (const engine::Slot& slot : plan.core->slots()) requests += slot.copied;
+  if (plan.allocators.size() != requests) {
+    return checked(PyErr_Format(PyExc_ValueError, "this plan needs %zu allocators", requests));
   }
-  plan.outputs.resize(plan.layouts.size() - plan.kinds.size());
-  for (size_t i = 0; i < plan.outputs.size(); ++i) {
-    PyObject* pair = PyList_GetItem(outputs, i);
-    if (!pair || !plan.outputs[i].read(pair)) return nullptr;
-  }
-  if (plan.accepted.workspace_bytes > 0 && !plan.workspace.read(workspace)) return nullptr;
-  if (stream != Py_None && !plan.stream.read(stream)) return nullptr;
-  if (plan.accepted.state) plan.capturing = Ref::unless_none(capturing);
-  Py_RETURN_NONE;
+  if (stream != Py_None) plan.stream = Thunk(stream);
+  plan.capturing = Ref::unless_none(capturing);
+  plan.host = Ref::to(host);
+  return none();
 }
 
-inline PyObject* plan_workspace_bytes(PyObject* self, PyObject*) {
-  return PyLong_FromUnsignedLongLong(Object<Plan>::of(self).accepted.workspace_bytes);
+inline Ref plan_needs(PyObject* self, PyObject* const*, Py_ssize_t) {
+  const engine::Plan& core = *Object<Plan>::of(self).core;
+  std::string copied;
+  for (const engine::Slot& slot : core.slots()) copied.push_back(slot.copied);
+  const Ref flags = checked(PyBytes_FromStringAndSize(copied.data(), copied.size()));
+  return checked(Py_BuildValue("KO", core.workspace_bytes(), flags.get()));
 }
 
-inline PyMethodDef plan_methods[] = {
-    fast_method("launch", plan_launch),
-    {"bind", plan_bind, METH_VARARGS, nullptr},
-    {"workspace_bytes", plan_workspace_bytes, METH_NOARGS, nullptr},
-    {}};
+inline PyMethodDef plan_methods[] = {method<plan_launch>("launch"),
+                                     method<with_tuple<plan_bind>>("bind"),
+                                     method<plan_needs>("needs"),
+                                     {}};
 
-// Runs a kernel's plan. Gives a Plan, the reason for declining, or the mask of wanted copies.
-inline PyObject* make_plan(PyObject*, PyObject* args) {
+inline Ref make_plan(PyObject*, PyObject* args) {
   Ref self = Object<Plan>::create();
-  if (!self) return nullptr;
   Plan& plan = Object<Plan>::of(self.get());
-  unsigned long long address;
-  PyObject *kinds, *values, *error;
-  if (!PyArg_ParseTuple(args, "KSO!iiO", &address, &kinds, &PyList_Type, &values, &plan.device.type,
-                        &plan.device.index, &error)) {
-    return nullptr;
-  }
-  plan.kernel = reinterpret_cast<const OpforgeKernel*>(address);
-  plan.kinds.assign(PyBytes_AsString(kinds), PyBytes_Size(kinds));
+  engine::Operation operation;
+  const char *name, *implementation;
+  PyObject *host, *worker, *kinds, *names, *bounded, *values, *error;
+  int strided, threads;
+  parse(args, "O!ssOpSOOO!(iii)O", Object<Host>::type, &host, &name, &implementation, &worker,
+        &strided, &kinds, &names, &bounded, &PyTuple_Type, &values, &operation.device.type,
+        &operation.device.index, &threads, &error);
   plan.error = Ref::to(error);
-  plan.layouts.resize(PyList_Size(values));
-  if (plan.layouts.size() >= OPFORGE_MAX_ARGUMENTS || plan.layouts.size() < plan.kinds.size()) {
-    return PyErr_Format(PyExc_ValueError, "a plan cannot take %zu values", plan.layouts.size());
+  if (PyCallable_Check(worker)) {
+    plan.function = Ref::to(worker);
+  } else {
+    operation.kernel = reinterpret_cast<const OpforgeKernel*>(integer(Ref::to(worker)));
+  }
+  operation.name = name;
+  operation.implementation = implementation;
+  operation.strided = strided;
+  operation.kinds = bytes_of(kinds);
+  for (const Ref& each : items_of(names)) operation.names.push_back(bytes_of(each.get()));
+  for (const Ref& each : items_of(bounded)) operation.bounded.push_back(integer(each));
+
+  std::vector<PyObject*> items(PyTuple_Size(values));
+  for (size_t i = 0; i < items.size(); ++i) items[i] = PyTuple_GetItem(values, i);
+  Kinds all = operation.kinds;
+  all.resize(items.size(), OPFORGE_TENSOR);
+  for (char& kind : all) kind |= engine::optional_flag;
+  Arguments call(Object<Host>::of(host));
+  if (all.size() > OPFORGE_MAX_ARGUMENTS || !call.read(all, items.data())) {
+    return checked(PyErr_Format(PyExc_TypeError, "a value is not of its declared kind"));
   }
 
-  Arguments arguments;
-  arguments.planning = true;
-  for (size_t i = 0; i < plan.layouts.size(); ++i) {
-    const int kind = i < plan.kinds.size() ? plan.kinds[i] : int{OPFORGE_TENSOR};
-    PyObject* value = PyList_GetItem(values, i);
-    Layout& layout = plan.layouts[i];
-    if (value == Py_None || kind & launch_only_flag) {
-      arguments.values[i] = OpforgeValue{};
-    } else if ((kind & kind_mask) == OPFORGE_TENSOR && layout.read(value, plan.device)) {
-      arguments.values[i] = OpforgeValue{OPFORGE_TENSOR, layout.alignment, 0, {&layout.tensor}};
-    } else if (PyErr_Occurred() || !arguments.read(i, kind, value)) {
-      return PyErr_Format(PyExc_TypeError, "value %zu is not of its declared kind", i);
-    }
-  }
-  if (!plan.kernel->plan) return self.release();
-
-  Context context(plan.device);
-  OpforgePlan answer{};
-  answer.size = sizeof answer;
+  std::string reason;
+  std::optional<engine::Failure> failure;
   PyThreadState* thread = PyEval_SaveThread();
-  const int32_t status = plan.kernel->plan(&context.raw, arguments.values, &answer);
-  PyEval_RestoreThread(thread);
-  switch (status) {
-    case OPFORGE_OK:
-      plan.accepted = answer;
-      return self.release();
-    case OPFORGE_DECLINED:
-      return context.text().release();
-    case OPFORGE_COPY:
-      return PyLong_FromUnsignedLongLong(answer.copy_mask);
+  try {
+    plan.core = engine::Plan::make(std::move(operation), call, threads, reason);
+  } catch (const std::exception& thrown) {
+    failure.emplace(thrown.what());
   }
-  return plan.raise("plan", context);
+  PyEval_RestoreThread(thread);
+  if (failure) plan.raise(*failure);
+  return plan.core ? self : text_of(reason);
 }
 
 }  // namespace caller

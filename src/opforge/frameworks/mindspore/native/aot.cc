@@ -2,63 +2,9 @@
 //
 // MindSpore launches on threads of its own and long after the call, so a launch needs no Python:
 // its first input is a script that says all that the shapes do not.
-#pragma once
-
-#include <list>
-#include <unordered_map>
-
-#include "aot_plan.h"
+#include "../../../runtime/core/buffers.h"
 
 namespace aot {
-
-// The most recently used plans. A running launch keeps its own alive.
-class Plans {
- public:
-  std::shared_ptr<const Plan> get(const Buffers& buffers) {
-    const std::string_view script(static_cast<const char*>(buffers.data[0]), buffers.elements(0));
-    const std::string key = make_key(script, buffers);
-    if (auto found = find(key)) return found;
-
-    auto plan = std::make_shared<const Plan>(script, buffers);
-    const std::lock_guard lock(mutex_);
-    if (places_.count(key)) return plan;  // Another thread was quicker.
-    recent_.emplace_front(key, plan);
-    places_.emplace(recent_.front().first, recent_.begin());
-    if (recent_.size() > capacity) {
-      places_.erase(recent_.back().first);
-      recent_.pop_back();
-    }
-    return plan;
-  }
-
- private:
-  static constexpr size_t capacity = 4096;
-  using Recent = std::list<std::pair<std::string, std::shared_ptr<const Plan>>>;
-
-  static std::string make_key(std::string_view script, const Buffers& buffers) {
-    std::string key;
-    key.reserve(script.size() + 40 * buffers.count);
-    for (int slot = 0; slot < buffers.count; ++slot) {
-      const int head[] = {buffers.ranks[slot],
-                          slot ? alignment_of(buffers.data[slot]) : buffers.count};
-      key.append(reinterpret_cast<const char*>(head), sizeof head);
-      key.append(reinterpret_cast<const char*>(buffers.shapes[slot]), head[0] * sizeof(int64_t));
-    }
-    return key.append(script);
-  }
-
-  std::shared_ptr<const Plan> find(const std::string& key) {
-    const std::lock_guard lock(mutex_);
-    const auto found = places_.find(key);
-    if (found == places_.end()) return nullptr;
-    recent_.splice(recent_.begin(), recent_, found->second);
-    return found->second->second;
-  }
-
-  std::mutex mutex_;
-  Recent recent_;
-  std::unordered_map<std::string_view, Recent::iterator> places_;
-};
 
 // Writes each result's rank and sizes and gives how many results there are, or writes a message
 // and gives -1. frameworks/mindspore/resizing.py supplies it.
@@ -71,9 +17,8 @@ inline std::atomic<ShapeRule> shape_rule{nullptr};
 extern "C" OPFORGE_EXPORT int opforge_aot(int count, void** data, int* ranks, int64_t** shapes,
                                           const char** /*dtypes*/, void* /*stream*/,
                                           void* /*extra*/) {
-  static aot::Plans& plans = *new aot::Plans;
-  const aot::Buffers buffers{count, data, ranks, shapes};
-  plans.get(buffers)->launch(buffers);
+  const std::string_view script(static_cast<const char*>(data[0]), shapes[0][0]);
+  engine::BufferHost({count, data, ranks, shapes}).run(script);
   return 0;
 }
 

@@ -11,7 +11,7 @@
 #include <system_error>
 #include <thread>
 
-namespace aot {
+namespace engine {
 
 // Its workers sleep between loops, so they take nothing from the framework's own.
 class Pool {
@@ -81,22 +81,4 @@ inline Pool& pool() {
   return instance;
 }
 
-struct Context {
-  OpforgeContext raw{};
-  char message[1024];
-
-  Context(OpforgeDevice device, int threads) {
-    message[0] = message[sizeof message - 1] = '\0';
-    raw.size = sizeof raw;
-    raw.threads = threads;
-    raw.device = device;
-    raw.message = message;
-    raw.message_capacity = sizeof message - 1;
-    raw.parallel_for = [](const OpforgeContext* context, int64_t count, int64_t grain,
-                          OpforgeLoopBody body, void* closure) {
-      if (count > 0) pool().run(context->threads, count, grain, body, closure);
-    };
-  }
-};
-
-}  // namespace aot
+}  // namespace engine

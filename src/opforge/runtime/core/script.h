@@ -1,43 +1,27 @@
-// The script: a tensor of bytes that tells the bridge what to call, and with what.
-// frameworks/mindspore/bridge.py writes it.
+// A script: bytes that say what to call, and with what. runtime/script.py writes them.
 #pragma once
 
-#include <opforge/abi.h>
-
-#include <cstring>
-#include <stdexcept>
-#include <string>
 #include <string_view>
 #include <vector>
 
-namespace aot {
+#include "host.h"
+
+namespace engine {
 
 constexpr int64_t script_format = 2;
 
-// The tensors of one call, as the framework hands them over. All are contiguous.
-struct Buffers {
-  int count;
-  void** data;
-  const int* ranks;
-  int64_t* const* shapes;
-
-  int64_t elements(int slot) const {
-    int64_t product = 1;
-    for (int axis = 0; axis < ranks[slot]; ++axis) product *= shapes[slot][axis];
-    return product;
-  }
-};
-
-// One of the kernel's values. Each slot is an index into the buffers, or -1.
+// One of the kernel's values, or one tensor of the list before it. A slot is an index into the
+// framework's buffers, or -1.
 struct Entry {
-  int64_t kind;
+  int64_t kind;     // With launch_only_flag, perhaps.
   int64_t slot;     // A tensor's memory, or that of a launch-only value.
   int64_t origin;   // What an overwritten tensor starts as a copy of.
-  int64_t bounded;  // The output whose length this tensor reports.
+  int64_t bounded;  // The slot of the output whose length this tensor reports.
   bool written;
   OpforgeDType dtype;
-  std::vector<int64_t> words;  // Any other value, padded with zeros.
+  std::vector<int64_t> words;  // Any other value, padded with zeros. For a list, its length.
   int64_t bytes;
+  std::vector<Entry> items;
 };
 
 struct Library {
@@ -69,8 +53,7 @@ class Script {
 
  private:
   static void check(bool holds) {
-    if (!holds)
-      throw std::runtime_error("this graph was made by another opforge; compile it again");
+    if (!holds) throw Failure("this graph was made by another opforge; compile it again");
   }
 
   std::string_view take(uint64_t count) {
@@ -95,13 +78,16 @@ class Script {
   std::string_view bytes() { return take(number()); }
 
   Entry entry() {
-    Entry read{number(), slot(), slot(), slot(), number() != 0, {}, {}, 0};
+    Entry read{number(), slot(), slot(), slot(), number() != 0, {}, {}, 0, {}};
     read.dtype = {uint8_t(number()), uint8_t(number()), 1};
     check(read.kind != OPFORGE_TENSOR || read.slot >= 0);
     const std::string_view payload = bytes();
     read.bytes = payload.size();
     read.words.resize(payload.size() / sizeof(int64_t) + 1);
     std::memcpy(read.words.data(), payload.data(), payload.size());
+    for (int64_t left = read.kind == OPFORGE_TENSORS ? read.words[0] : 0; left > 0; --left) {
+      read.items.push_back(entry());
+    }
     return read;
   }
 
@@ -109,19 +95,4 @@ class Script {
   int slots_;
 };
 
-// A value that is no tensor, from its bytes. A string's are followed by a NUL.
-inline OpforgeValue scalar_value(int64_t kind, const void* data, int64_t bytes) {
-  OpforgeValue value{static_cast<int32_t>(kind), 0, 0, {}};
-  if (kind == OPFORGE_STRING) {
-    value.as.text = static_cast<const char*>(data);
-    value.length = bytes;
-  } else if (kind == OPFORGE_INTS) {
-    value.as.integers = static_cast<const int64_t*>(data);
-    value.length = bytes / sizeof(int64_t);
-  } else if (kind != OPFORGE_NONE) {
-    std::memcpy(&value.as, data, sizeof(int64_t));
-  }
-  return value;
-}
-
-}  // namespace aot
+}  // namespace engine
