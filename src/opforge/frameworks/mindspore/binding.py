@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from mindspore.graph.jit_context import jit_context
 from mindspore.ops import PrimitiveWithInfer, assign
 
 from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
 from opforge.errors import Error, suggestion
+from opforge.frameworks.mindspore import compat
 from opforge.frameworks.mindspore.calls import eager_values, graph_values, make_call
 from opforge.frameworks.mindspore.eager import Eager
 from opforge.frameworks.mindspore.graph import Node
@@ -80,7 +80,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         return function
 
     def __call__(self, *args: Any) -> Any:
-        if not jit_context():
+        if not compat.jit_context():
             return self._run(*args)
         # jit(capture_mode="trace") records what runs, and needs an operator with a gradient.
         return self._node(eager_values(self._contract, args))(*args)

@@ -18,6 +18,7 @@ from opforge.frameworks.mindspore.calls import (
     make_call,
     mindspore_value,
 )
+from opforge.frameworks.mindspore.graph import Node
 from opforge.runtime import _caller, scope, script
 from opforge.runtime.adapter import FRESH_ALIGNMENT
 from opforge.runtime.implementations import Native
@@ -53,6 +54,8 @@ class Eager(Site):
         values = eager_values(contract, args)
         call = make_call(values, contract.infer(values))
         native, _, record = self.select(call)
+        if not compat.has_own_nodes:
+            return Chosen(self._as_in_a_graph(values), record)
         assert isinstance(native, Native)
         kernel = native.kernel(None)
         assert isinstance(kernel, Kernel)
@@ -63,6 +66,14 @@ class Eager(Site):
         return self.run_uncached(
             *[a if type(v) is Tensor else mindspore_value(v) for a, v in pairs]
         )
+
+    def _as_in_a_graph(self, values: list[Any]) -> Callable[..., Any]:
+        def node(values: list[Any]) -> Callable[..., Any]:
+            return Node(self.operator, self.ops, values, scope.current.get().policy).function()
+
+        if any(each.launch_only for each in self.contract.parameters):  # A node fixes these too.
+            return lambda *args: node(eager_values(self.contract, args))(*args)
+        return node(values)
 
 
 class _Runner:
