@@ -42,7 +42,7 @@ def test_training_matches_the_stock_model_and_runs_our_kernels(family, device):
     gate = {"gemma3_text": {"geglu"}, "gpt_oss": set()}.get(family, {"swiglu"})
     expected = TRAINED - {"swiglu"} | gate | (ROUTED if family in SPARSE else set())
     expected |= {f"{name}_backward" for name in expected - {"moe_permute"}}
-    assert {call.op for call in calls} == expected
+    assert {call.op.replace("_recompute", "") for call in calls} == expected
     assert not [call for call in calls if call.impl == "reference.torch"]
 
 
@@ -51,12 +51,13 @@ def test_training_matches_the_stock_model_and_runs_our_kernels(family, device):
 def test_the_comparison_fails_when_a_backward_pass_is_off_by_a_thousandth(
     name, output, monkeypatch
 ):
-    right = getattr(ops, f"{name}_backward")
+    backward = "swiglu_recompute_backward" if name == "swiglu" else f"{name}_backward"
+    right = getattr(ops, backward)
 
     def wrong(*args):
         return [each * 1.001 if i == output else each for i, each in enumerate(right(*args))]
 
-    monkeypatch.setattr(ops, f"{name}_backward", wrong)
+    monkeypatch.setattr(ops, backward, wrong)
     with pytest.raises(AssertionError, match="not close"):
         train_both(*pair())
 
@@ -143,7 +144,7 @@ def test_swiglus_output_is_recomputed_but_not_the_product_after_it():
         with opforge.trace() as calls, FlopCounterMode(display=False) as counter:
             model.model.layers[0].mlp(x).sum().backward()
         flops.append(counter.get_total_flops())
-    assert [call.op for call in calls] == ["swiglu", "swiglu", "swiglu_backward"]
+    assert [call.op for call in calls] == ["swiglu", "swiglu_recompute_backward"]
     assert flops[0] == flops[1]
 
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal
 
 import torch
 
 from opforge.errors import Error, suggestion
-from opforge.models import hub
+from opforge.models import adapted, hub
 from opforge.models.generation import kernels
 from opforge.models.generation.entry import can_generate
 from opforge.models.generation.installation import Installation
@@ -17,6 +17,8 @@ from opforge.models.parts import UNDONE, Forward, Part, forward_for, leads_to, p
 from opforge.models.patterns.fusion import fits
 from opforge.models.planner import OPERATORS, Planner
 from opforge.models.plans import Proof
+from opforge.models.projections import calls
+from opforge.models.projections.adapters import is_adapted
 from opforge.models.tracing.origins import has_our_forward
 
 _REPLACED_BY_OTHERS = "something else has replaced its forward"
@@ -25,6 +27,10 @@ _NOT_CALLED = "it has not been called"
 
 class Acceleration:
     """What accelerate did to a model, as it stands now. Print it for a summary."""
+
+    _model: Any = None
+    """Where to look for adapters, which may be added at any time."""
+    _skip: Collection[str] = ()
 
     def __init__(self) -> None:
         self._installed: dict[str, tuple[Any, Forward]] = {}
@@ -50,14 +56,16 @@ class Acceleration:
         """The operators that each changed module calls, by its name in the model."""
         if self._last:
             return self._last[0]
-        return {name: each.operators for name, each in self._states() if isinstance(each, Proof)}
+        used = {name: each.operators for name, each in self._states() if isinstance(each, Proof)}
+        return used | {name: adapted.OPERATORS for name, _, why in self._adapters() if not why}
 
     @property
     def left(self) -> dict[str, str]:
         """Why each module that might have been changed runs its own code."""
         if self._last:
             return self._left
-        return self._left | {name: each for name, each in self._states() if isinstance(each, str)}
+        reasons = {name: each for name, each in self._states() if isinstance(each, str)}
+        return self._left | reasons | {name: why for name, _, why in self._adapters() if why}
 
     @property
     def bypassed(self) -> dict[str, str]:
@@ -67,7 +75,8 @@ class Acceleration:
         proofs = {name: each for name, each in self._states() if isinstance(each, Proof)}
         parts = {name: self._installed[name][1].args[0] for name in proofs}
         ran = {name for name, part in parts.items() if part.ran or part.plan.compiled.value}
-        ran |= {f"{name}.{child}".lstrip(".") for name in ran for child in proofs[name].absorbed}
+        inside = {name: proof.absorbed + proof.projections for name, proof in proofs.items()}
+        ran |= {f"{name}.{child}".lstrip(".") for name in ran for child in inside[name]}
         reasons = {}
         for name, proof in proofs.items():
             if name not in ran:
@@ -76,12 +85,32 @@ class Acceleration:
                 reasons[name] = "a call ran its own code, because an operator did not suit it"
             elif proof.used and not proof.used.value:
                 reasons[name] = proof.unused
+        compiled = any(part.plan.compiled.value for part in parts.values())
+        for name, module, why in self._adapters():
+            if why is None and module not in calls.suited:
+                reasons[name] = adapted.COMPILED if compiled else _NOT_CALLED
+            elif why is None and not calls.suited[module]:
+                reasons[name] = adapted.UNSUITED
         return reasons
+
+    def _adapters(self) -> Iterator[tuple[str, Any, str | None]]:
+        """PEFT's layers as they are now, each with the reason why it runs its own code, if any."""
+        modules = self._model.named_modules() if self._model is not None else ()
+        layers = {name: module for name, module in modules if is_adapted(module)}
+        states = self._states() if layers else ()
+        proofs = {name: each for name, each in states if isinstance(each, Proof)}
+        run = {f"{n}.{child}".lstrip(".") for n in proofs for child in proofs[n].projections}
+        for name, module in layers.items():
+            self._classes[name] = f"{type(module).__name__} of PEFT"
+            reached = name in run or "forward" in vars(module)
+            yield name, module, adapted.why_not_fused(module, reached, self._skip)
 
     def _states(self) -> Iterator[tuple[str, Proof | str]]:
         hub.reinstall(self._swappable)
         for name, (module, forward) in self._installed.items():
             part = forward.args[0]
+            if is_adapted(module):
+                continue
             if not leads_to(vars(module).get("forward"), part, module):
                 yield name, _REPLACED_BY_OTHERS
             else:
@@ -112,6 +141,7 @@ class Acceleration:
             if displaced and model.use_kernels:
                 model.set_use_kernels(True)
         self._installed.clear()
+        self._model = None
         self._swapping.clear()
         self._generating.undo()
 
@@ -180,6 +210,7 @@ def accelerate(
         )
 
     report, planner = Acceleration(), Planner(skipped)
+    report._model, report._skip = model, planner.skip
     # Children first: a layer's proof depends on which forward its norm has.
     for name, module in reversed(modules.items()):
         plan = planner.known(module) or planner.prove(module)
@@ -187,7 +218,8 @@ def accelerate(
             continue
         report._classes[name] = type(module).__name__
         if reason := _why_taken(module) or plan.reason:
-            report._left[name] = reason
+            if not is_adapted(module):
+                report._left[name] = reason
         else:
             module.forward = forward = forward_for(Part(planner, plan), module)
             report._installed[name] = module, forward

@@ -15,6 +15,5 @@ def is_plain_linear(module: Any) -> bool:
         type(module) is torch.nn.Linear
         and torch.nn.Linear.forward is _FORWARD
         and torch.nn.functional.linear is torch._C._nn.linear
-        and "forward" not in module.__dict__
         and is_unobserved(module)
     )

@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
+from opforge.models.adapted import prove_adapted
 from opforge.models.experts import are_experts, prove_experts
 from opforge.models.loss.head import head_name, prove_head
 from opforge.models.plans import Plan, Proof
+from opforge.models.projections.adapters import is_adapted
 from opforge.models.traced import Skipped, prove_callees, prove_forward
 from opforge.models.tracing.graph import Unproved
 from opforge.models.tracing.program import Program
@@ -17,7 +19,7 @@ Prover = Callable[[Program, Any, Collection[str]], Proof]
 
 OPERATORS = frozenset(
     {"add_rms_norm", "layer_norm", "rms_norm", "geglu", "swiglu", "rope", "linear_cross_entropy"}
-    | {"grouped_matmul", "moe_permute", "moe_topk", "moe_unpermute"}
+    | {"grouped_matmul", "moe_permute", "moe_topk", "moe_unpermute", "lora"}
 )
 
 _EXPECTED = re.compile(r"(RMS|Layer|^)Norm(Gated)?$|MLP$|DecoderLayer$|Router$|Experts$")
@@ -53,6 +55,8 @@ def _prove(module: Any, skip: Collection[str]) -> Plan:
         provers, expected = (prove_head,), True
     elif are_experts(module):
         provers, expected = (prove_experts,), True
+    elif is_adapted(module):
+        provers = (prove_adapted,)
     reason = ""
     failed: dict[str, bool] = {}
     for prover in provers:

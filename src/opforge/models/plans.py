@@ -38,6 +38,8 @@ class Proof:
     """What it means if none has."""
     absorbed: tuple[str, ...] = ()
     """The children whose work it does without calling them."""
+    projections: tuple[str, ...] = ()
+    """The linear layers among its children that it runs itself, with any adapters on them."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from opforge.models.patterns import MATCHERS, Fusion, Search
+from opforge.models.projections import calls
 from opforge.models.tracing.graph import REST, Graph, Node, nodes_in
 from opforge.models.tracing.program import Program
 from opforge.models.tracing.trace import signature
@@ -18,11 +19,10 @@ class Placed:
     fusion: Fusion
     replaced: Sequence[Node]
     """The calls that need not run, in order. The fusion runs where the last of them did."""
+    otherwise: "Placed | None" = None
 
 
-def place_fusions(
-    graph: Graph, inside: Callable[[Node], Any], wanted: Callable[[Fusion], bool]
-) -> list[Placed]:
+def place_fusions(graph: Graph, search: Search, wanted: Callable[[Fusion], bool]) -> list[Placed]:
     """From the last call back, so that the largest match is the one that is taken."""
     users: dict[Node, list[Node | None]] = defaultdict(list)
     for node in graph.nodes:
@@ -33,18 +33,28 @@ def place_fusions(
 
     placed: list[Placed] = []
     taken: set[Node] = set()
-    search = Search(graph.nodes, inside)
     for node in reversed(graph.nodes):
         for matcher in MATCHERS if node not in taken else ():
             fusion = matcher(node, search)
             if fusion is None or not wanted(fusion):
                 continue
-            replaced = _replaced(fusion, graph.nodes, users)
-            if taken.isdisjoint(replaced) and _can_wait(fusion, replaced, graph.nodes):
-                placed.append(Placed(fusion, replaced))
-                taken.update(replaced)
+            if (place := _place(fusion, graph.nodes, users)) and taken.isdisjoint(place.replaced):
+                placed.append(place)
+                taken.update(place.replaced)
                 break
     return placed
+
+
+def _place(
+    fusion: Fusion, nodes: Sequence[Node], users: dict[Node, list[Node | None]]
+) -> Placed | None:
+    replaced = _replaced(fusion, nodes, users)
+    if not _can_wait(fusion, replaced, nodes):
+        return None
+    if fusion.otherwise is None:
+        return Placed(fusion, replaced)
+    smaller = _place(fusion.otherwise, nodes, users)
+    return smaller and Placed(fusion, replaced, smaller)
 
 
 def _replaced(
@@ -94,6 +104,7 @@ def rewrite(
     function: FunctionType,
     graphs: Sequence[tuple[Graph, Sequence[Placed]]],
     on_decline: Callable[[], object],
+    lora: bool,
 ) -> FunctionType:
     """A function with the same parameters. A call that no graph covers goes to the original."""
     declared = signature(function)
@@ -108,7 +119,7 @@ def rewrite(
     lines = [f"def forward{declared.replace(parameters=parameters)}:"]
     for graph, placed in graphs:
         lines.append(f"    if {' and '.join(graph.conditions) or True}:")
-        body = _Writer(program, graph, program.name(on_decline)).lines(placed)
+        body = _Writer(program, graph, program.name(on_decline), lora).lines(placed)
         lines += [f"        {line}" for line in body]
     lines.append(f"    return {program.name(function)}({arguments})")
     written: FunctionType = program.define("\n".join(lines) + "\n")
@@ -118,8 +129,9 @@ def rewrite(
 
 
 class _Writer:
-    def __init__(self, program: Program, graph: Graph, on_decline: str) -> None:
+    def __init__(self, program: Program, graph: Graph, on_decline: str, lora: bool) -> None:
         self._program, self._graph, self._on_decline = program, graph, on_decline
+        self._lora = lora
         self._names = {node: f"_v{index}" for index, node in enumerate(graph.nodes)}
 
     def lines(self, placed: Sequence[Placed]) -> Iterator[str]:
@@ -142,13 +154,18 @@ class _Writer:
         inputs = ", ".join(map(self._value, fusion.inputs))
         yield f"_fused = {self._program.name(fusion.function)}({inputs})"
         yield "if _fused is None:"
-        yield f"    {self._on_decline}()"
-        yield from (f"    {self._statement(node)}" for node in placed.replaced)
-        if inner := [self._names[n] for n in placed.replaced if n not in fusion.outputs]:
+        smaller = placed.otherwise
+        own = [node for node in placed.replaced if not smaller or node not in smaller.replaced]
+        if not smaller:
+            yield f"    {self._on_decline}()"
+        yield from (f"    {self._statement(node)}" for node in own)
+        if smaller:
+            yield from (f"    {line}" for line in self._fused(smaller))
+        if inner := [self._names[node] for node in own if node not in fusion.outputs]:
             yield f"    del {', '.join(inner)}"
         yield "else:"
         yield f"    {', '.join(map(self._value, fusion.outputs))} = _fused"
-        yield "del _fused"
+        yield "_fused = None"
 
     def _statement(self, node: Node) -> str:
         if node.op == "state":
@@ -156,7 +173,10 @@ class _Writer:
         arguments = [self._value(each) for each in node.given]
         for name, each in node.keywords.items():
             arguments.append(self._keyword(name, self._value(each)))
-        if node.op == "module":
+        if calls.argument_of(node):
+            callee = self._program.name(calls.call)
+            arguments = [node.target, *arguments, repr(self._lora)]
+        elif node.op == "module":
             callee = node.target
         elif isinstance(node.target, str):
             callee = f"{arguments.pop(0)}.{node.target}"

@@ -1,15 +1,19 @@
 """Proofs by tracing: of a whole forward, or of the plain functions that it calls."""
 
+import dataclasses
+import functools
 import itertools
 import re
 import weakref
 from collections.abc import Callable, Collection
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from opforge.models import hub
-from opforge.models.patterns import Fusion
+from opforge.models.patterns import Fusion, Search
 from opforge.models.plans import Flag, Proof
+from opforge.models.projections import calls, source
+from opforge.models.projections.layers import is_projection
 from opforge.models.rewrite import place_fusions, rewrite
 from opforge.models.tracing import bytecode, origins
 from opforge.models.tracing.graph import Node, Unproved
@@ -56,7 +60,8 @@ def prove_function(
             return False
         return True
 
-    placed = [place_fusions(graph, inside, wanted) for graph in graphs]
+    lora = calls.LORA not in skip
+    placed = [place_fusions(graph, Search(graph.nodes, inside, lora), wanted) for graph in graphs]
     fusions = [each for group in placed for each in group]
     bypassed = [call for each in fusions for call in each.replaced if call in children]
     # Without a fusion, what stood in the way is guarded, so that its removal is noticed.
@@ -66,9 +71,13 @@ def prove_function(
         raise doubts[0] if doubts else Unproved(_NO_MATCH)
     if module is not None:
         hub.require_no_other_kernel(program, module, None)
-    forward = rewrite(program, function, list(zip(graphs, placed, strict=True)), declined.set)
+    pairs = list(zip(graphs, placed, strict=True))
+    forward = rewrite(program, function, pairs, declined.set, lora)
     operators = tuple(dict.fromkeys(each.fusion.operators[0] for each in reversed(fusions)))
-    return Proof(forward, operators, declined, absorbed=tuple(map(_child_name, bypassed)))
+    absorbed = tuple(map(_child_name, bypassed))
+    linear = (node for graph in graphs for node in graph.nodes if calls.argument_of(node))
+    projections = tuple(dict.fromkeys(map(_child_name, linear)))
+    return Proof(forward, operators, declined, absorbed=absorbed, projections=projections)
 
 
 def _child_name(call: Node) -> str:
@@ -78,8 +87,7 @@ def _child_name(call: Node) -> str:
 def prove_forward(program: Program, module: Any, skip: Collection[str]) -> Proof:
     forward = type(module).forward
     proof = prove_function(program, origins.undecorated(forward), module, skip, Flag())
-    decorated = origins.redecorated(forward, proof.forward)
-    return Proof(decorated, proof.operators, proof.declined, absorbed=proof.absorbed)
+    return dataclasses.replace(proof, forward=origins.redecorated(forward, proof.forward))
 
 
 def prove_callees(program: Program, module: Any, skip: Collection[str]) -> Proof:
@@ -111,17 +119,21 @@ def prove_callees(program: Program, module: Any, skip: Collection[str]) -> Proof
         program.guards |= obstacles
         raise doubts[0] if doubts else Unproved()
     program.pin(f"{program.name(core)}.__code__", core.__code__)
-    twin = _redirected(core, {name: _noting(used, each.forward) for name, each in proofs.items()})
+    callees = {name: _noting(used, each.forward) for name, each in proofs.items()}
+    callees[source.FACTORY] = functools.partial(calls.Siblings, calls.LORA not in skip)
+    linear = frozenset(name for name, child in module.named_children() if is_projection(child))
+    code, projections = source.with_siblings(core, linear) or (core.__code__, ())
+    twin = origins.redecorated(forward, _redirected(core, code, callees))
     operators = tuple(dict.fromkeys(name for each in proofs.values() for name in each.operators))
-    return Proof(origins.redecorated(forward, twin), operators, declined, used, _UNUSED)
+    return Proof(twin, operators, declined, used, _UNUSED, projections=projections)
 
 
-def _redirected(function: FunctionType, callees: dict[str, Any]) -> FunctionType:
-    """A copy that calls these instead. They are globals under new names, for as long as it lives.
+def _redirected(function: FunctionType, code: CodeType, callees: dict[str, Any]) -> FunctionType:
+    """A copy with this code and these callees. They are globals under new names, while it lives.
 
     A copy of the globals would not do, since any of the others may change during a call.
     """
-    scope, code = function.__globals__, function.__code__
+    scope = function.__globals__
     twin = origins.copy_of(function, function.__closure__)
     names = {name: f"_opforge_{name}_{next(_numbers)}" for name in callees}
     twin.__code__ = code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))

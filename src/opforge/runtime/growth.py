@@ -52,6 +52,7 @@ _FIRST_RELEASED = {
     "sample": 9,
     "swiglu": 2,
     "swiglu_backward": 3,
+    "swiglu_recompute_backward": 3,
 }
 """The library's parameter counts at each operator's first release. `*args` in a plugin does not
 show which contract it was written for, so it is taken to mean that one."""

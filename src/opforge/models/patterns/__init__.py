@@ -9,6 +9,7 @@ from opforge.models.patterns.fusion import Fusion, Matcher, Search
 MATCHERS: tuple[Matcher, ...] = (
     norms.match_sum_and_norm,
     norms.match_norm,
+    gates.match_mlp,
     gates.match_gate_and_projection,
     gates.match_gate,
     rotary.match_pair,

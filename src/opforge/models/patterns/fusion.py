@@ -20,6 +20,8 @@ class Fusion:
     outputs: tuple[Node, ...]
     function: Callable[..., Any]
     inputs: tuple[Any, ...]
+    otherwise: "Fusion | None" = None
+    """A fusion of fewer calls with the same outputs, which is tried if this one gives None."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Search:
     nodes: Sequence[Node]
     inside: Callable[[Node], Any]
     """What a call of a child module computes from its argument, or None if that is not known."""
+    lora: bool = True
+    """Whether adapters may be fused."""
 
 
 Matcher = Callable[[Node, Search], Fusion | None]

@@ -1,14 +1,8 @@
 """An activation of one tensor times another: SwiGLU and GeGLU."""
 
-import functools
 import math
 from typing import Any
 
-import torch
-from torch.utils.checkpoint import checkpoint
-
-from opforge import ops
-from opforge.models.linear import is_plain_linear
 from opforge.models.patterns.fusion import (
     Fusion,
     Search,
@@ -17,8 +11,8 @@ from opforge.models.patterns.fusion import (
     is_number,
     is_row_major,
 )
+from opforge.models.projections import calls, inputs
 from opforge.models.tracing.graph import Node
-from opforge.runtime import scope
 
 
 def match_gate(node: Node, search: Search) -> Fusion | None:
@@ -34,9 +28,25 @@ def match_gate_and_projection(node: Node, search: Search) -> Fusion | None:
     match node:
         case Node("module", [_, Node("mul") as product]) if not node.keywords:
             if gate := match_gate(product, search):
-                projection = Node("state", (), node.target)
-                return Fusion(gate.operators, (node,), projected, (projection, *gate.inputs))
+                given = (_module(node), *gate.inputs, search.lora)
+                return Fusion(gate.operators, (node,), projected, given)
     return None
+
+
+def match_mlp(node: Node, search: Search) -> Fusion | None:
+    """The same, where the gate and what it multiplies are two layers' results for one input."""
+    if (rest := match_gate_and_projection(node, search)) is None:
+        return None
+    down, gate, up, kind, lora = rest.inputs
+    x = calls.argument_of(gate)
+    if x is None or calls.argument_of(up) is not x or gate is up:
+        return None
+    given = (x, _module(gate), _module(up), down, kind, lora)
+    return Fusion(rest.operators, (node,), calls.mlp, given, otherwise=rest)
+
+
+def _module(call: Node) -> Node:
+    return Node("state", (), call.target)
 
 
 def find_activation(node: Any, search: Search) -> tuple[Node, str] | None:
@@ -83,38 +93,9 @@ def _takes(gate: Any, up: Any) -> bool:
     return is_row_major(gate) and is_row_major(up)
 
 
-def _run(gate: torch.Tensor, up: torch.Tensor, kind: str) -> Any:
-    return ops.swiglu(gate, up) if kind == "silu" else ops.geglu(gate, up, kind)
-
-
 def gated(gate: Any, up: Any, kind: str) -> Any:
-    return _run(gate, up, kind) if _takes(gate, up) else None
+    return inputs.gate(gate, up, kind) if _takes(gate, up) else None
 
 
-def projected(projection: Any, gate: Any, up: Any, kind: str) -> Any:
-    if not _takes(gate, up):
-        return None
-    if not (gate.requires_grad and _worth_recomputing(projection)):
-        return projection(_run(gate, up, kind))
-    # The backward pass runs the gate again, and stops short of the product. By then the module may
-    # hold other weights, as after functional_call, so these go in as arguments.
-    again = functools.partial(_gate_and_product, scope.current.get(), kind)
-    weight, bias = projection.weight, projection.bias
-    return checkpoint(again, gate, up, weight, bias, use_reentrant=False, preserve_rng_state=False)
-
-
-def _gate_and_product(forward: scope.Scope, kind: str, gate: Any, up: Any, *weights: Any) -> Any:
-    with scope.resumed(forward):  # A GPU's backward pass has a thread of its own.
-        return torch.nn.functional.linear(_run(gate, up, kind), *weights)
-
-
-def _worth_recomputing(projection: Any) -> bool:
-    """Whether it would keep the gate's output, a fifth of a layer's activations."""
-    return (
-        not torch.compiler.is_compiling()
-        and is_plain_linear(projection)
-        and type(projection.weight) is torch.nn.Parameter
-        and projection.weight.requires_grad
-        and not torch._C._are_functorch_transforms_active()
-        and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-    )
+def projected(projection: Any, gate: Any, up: Any, kind: str, lora: bool) -> Any:
+    return calls.after_gate(projection, gate, up, kind, lora) if _takes(gate, up) else None

@@ -21,6 +21,7 @@ from opforge.models.patterns.fusion import (
     is_row_major,
     promoted,
 )
+from opforge.models.projections.inputs import note_rms_norm
 from opforge.models.tracing.graph import Node
 
 
@@ -199,9 +200,13 @@ def rms_norm(
     dtype = promoted(result, (x, weight))
     if x.dtype is not dtype or weight.dtype is not dtype:
         x, weight = x.float(), weight.float()
-    return _in_its_order(
-        x, built_in, lambda rows: cast(ops.rms_norm(rows, weight, eps, offset, round_first), dtype)
-    )
+
+    def norm(rows: Any) -> Any:
+        out = ops.rms_norm(rows, weight, eps, offset, round_first)
+        note_rms_norm(out, rows, weight, eps, offset, round_first)
+        return cast(out, dtype)
+
+    return _in_its_order(x, built_in, norm)
 
 
 def layer_norm(
@@ -235,4 +240,6 @@ def add_rms_norm(a: Any, b: Any, weight: Any, eps: float, offset: float, round_f
     dtype = a.dtype if a.dtype is b.dtype else torch.float32
     if weight.dtype is not dtype or not (is_row_major(a) and is_row_major(b)):
         return None
-    return ops.add_rms_norm(cast(b, dtype), cast(a, dtype), weight, eps, offset, round_first)
+    out, total = ops.add_rms_norm(cast(b, dtype), cast(a, dtype), weight, eps, offset, round_first)
+    note_rms_norm(out, total, weight, eps, offset, round_first)
+    return out, total

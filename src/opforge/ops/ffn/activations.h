@@ -61,3 +61,13 @@ struct GeluGate {
     return args.approximate == "tanh" ? use(GeluTanh{}) : use(GeluErf{});
   }
 };
+
+// Where a backward pass writes the forward result again. One that does not is given any output.
+template <bool Again, typename Arguments>
+const auto& result_of(const Arguments& args) {
+  if constexpr (Again) {
+    return args.out;
+  } else {
+    return args.grad_up;
+  }
+}

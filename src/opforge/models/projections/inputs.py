@@ -1,0 +1,71 @@
+"""How a layer's backward pass gets its input again, without that having been kept."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opforge import ops
+from opforge.runtime import registry, scope
+
+
+class Recipe(NamedTuple):
+    """function(*tensors) gives a tensor's values."""
+
+    function: Callable[..., Tensor]
+    tensors: tuple[Tensor, ...]
+
+
+_recipes = WeakIdKeyDictionary()
+
+
+def note_rms_norm(out: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> None:
+    """Say that out is rms_norm(x, weight, *settings), if an adapter may come to read it."""
+    if torch.compiler.is_compiling() or weight.requires_grad or not out.requires_grad:
+        return
+
+    def again(x: Tensor, weight: Tensor) -> Any:
+        return ops.rms_norm(x, weight, *settings)
+
+    # The norm keeps x anyway. Its weight is copied, since FSDP may free that when the norm returns.
+    _recipes[out] = Recipe(again, (x, weight.clone())), (out._version, x._version)
+
+
+def recipe_for(x: Tensor) -> Recipe:
+    """From what is kept anyway if possible, and else from x itself."""
+    if noted := _recipes.get(x):
+        recipe, versions = noted
+        if versions == (x._version, recipe.tensors[0]._version):
+            return recipe  # type: ignore[no-any-return]
+    return as_it_is(x)
+
+
+def as_it_is(x: Tensor) -> Recipe:
+    return Recipe(lambda same: same, (x,))
+
+
+def unneeded(x: Tensor) -> Recipe:
+    """For frozen layers, whose gradients depend only on the shape of x."""
+    shape, dtype, device = x.shape, x.dtype, x.device
+    return Recipe(lambda: torch.zeros(shape, dtype=dtype, device=device), ())
+
+
+def gate(gate: Tensor, up: Tensor, kind: str) -> Any:
+    return ops.swiglu(gate, up) if kind == "silu" else ops.geglu(gate, up, kind)
+
+
+def gate_gradients(dy: Tensor, gate: Tensor, up: Tensor, kind: str, with_output: bool) -> Any:
+    """The gradients of gate and up; and the gate's output, if that is wanted and costs no pass."""
+    if kind != "silu":
+        return *ops.geglu_backward(dy, gate, up, kind), None
+    if with_output and gate.device.type in ("cpu", "cuda") and not swiglu_is_chosen():
+        return ops.swiglu_recompute_backward(dy, gate, up)
+    return *ops.swiglu_backward(dy, gate, up), None
+
+
+def swiglu_is_chosen() -> bool:
+    """Whether a plugin or a policy names it, so that no larger operator may take its work."""
+    added = (addition.name for addition in registry.additions)
+    return any("swiglu" in name for name in (*added, *dict(scope.current.get().policy.per_op)))

@@ -1,0 +1,109 @@
+"""The low-rank terms of layers that read one input, forward and backward.
+
+A term is written first, and the base product then accumulates onto it, so the sum takes no pass
+over memory and is rounded once. Adding B @ A to the weight would be cheaper still, but in 16 bits
+it would round away an update that is small beside the weight and yet large beside the output.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.models.projections.layers import Layer
+
+
+@dataclass
+class Branch:
+    """Adapters whose A's are one matrix, since they have the same input and scaling."""
+
+    scaling: float
+    dropout: float
+    members: list[int] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    random_state: Tensor | None = None
+
+    def forward(self, x: Tensor, layers: Sequence[Layer], outs: list[Any]) -> list[Tensor]:
+        """Start each member's result with its term and bias. Gives what the backward pass needs."""
+        wide = [getattr(layers[index], name) for name in "ab" for index in self.members]
+        a = x.new_empty((sum(self.ranks), x.shape[1]))
+        bs = [x.new_empty(each.shape) for each in wide[len(self.members) :]]
+        torch._foreach_copy_([*a.split(self.ranks), *bs], wide)  # One launch casts them all.
+        if self.dropout:
+            self.random_state = _random_state(x.device)
+            x = torch.native_dropout(x, self.dropout, True)[0]
+        low = _scaled_product(x, a.T, self.scaling, x.new_empty((len(x), len(a))))
+        for index, columns, b in zip(self.members, low.split(self.ranks, 1), bs, strict=True):
+            # With out=, selective checkpointing does not cache what is about to be overwritten.
+            out, bias = x.new_empty((len(x), len(b))), layers[index].bias
+            if bias is None:
+                outs[index] = torch.mm(columns, b.T, out=out)
+            else:
+                outs[index] = torch.addmm(bias, columns, b.T, out=out)
+        return [low, a, *bs]
+
+    def dropped_again(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What dropout gave in the forward pass, and its mask."""
+        now = _random_state(x.device)
+        try:
+            _set_random_state(self.random_state, x.device)
+            return torch.native_dropout(x, self.dropout, True)
+        finally:
+            _set_random_state(now, x.device)
+
+    def low_gradient(self, grads: Sequence[Tensor | None], kept: Sequence[Tensor]) -> Tensor:
+        """The gradient of x @ A.T, [tokens, ranks]."""
+        low, _, *bs = kept
+        result = torch.empty_like(low)
+        for index, columns, b in zip(self.members, result.split(self.ranks, 1), bs, strict=True):
+            if (grad := grads[index]) is None:
+                columns.zero_()
+            else:
+                _scaled_product(grad, b, self.scaling, columns)
+        return result
+
+    def through_mask(self, grad: Tensor, mask: Tensor, onto: Tensor | None) -> Any:
+        """onto + the gradient of dropout's input. onto is overwritten."""
+        scale = 1 / (1 - self.dropout)
+        if onto is None:
+            return torch.ops.aten.native_dropout_backward(grad, mask, scale)
+        return onto.addcmul_(grad, mask, value=scale)
+
+
+def branches_of(layers: Sequence[Layer]) -> list[Branch]:
+    branches: list[Branch] = []
+    for index, layer in enumerate(layers):
+        if layer.a is None:
+            continue
+        last = branches[-1] if branches else None
+        if last is None or last.dropout or layer.dropout or last.scaling != layer.scaling:
+            branches.append(Branch(layer.scaling, layer.dropout))
+        branches[-1].members.append(index)
+        branches[-1].ranks.append(len(layer.a))
+    return branches
+
+
+def shares(branches: Sequence[Branch], kept: Sequence[Tensor]) -> list[list[Tensor]]:
+    """What each branch's forward gave, from all of that in one list."""
+    items = iter(kept)
+    return [list(itertools.islice(items, 2 + len(branch.members))) for branch in branches]
+
+
+def _scaled_product(a: Tensor, b: Tensor, scale: float, out: Tensor) -> Tensor:
+    return torch.addmm(out, a, b, beta=0, alpha=scale, out=out)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)  # type: ignore[no-any-return]
+
+
+def _set_random_state(state: Any, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

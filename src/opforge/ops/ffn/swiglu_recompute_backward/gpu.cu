@@ -1,0 +1,6 @@
+#include "../gate_backward_gpu.h"
+
+template <typename T>
+using SwigluRecomputeBackward = Backward<T, SiluGate, true>;
+
+OPFORGE_KERNEL(SwigluRecomputeBackward, float, half, bfloat16)
