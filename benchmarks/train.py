@@ -28,7 +28,7 @@ COMPILE_GIB = 9
 """The most that a worker takes of the GPU's memory while it compiles."""
 
 Figures = dict[str, dict[str, float]]
-"""For each candidate of a row: step_ms, spread, peak_gib and loss."""
+"""For each candidate of a row: step_ms, its interquartile spread, peak_gib and loss."""
 
 
 class Workers:
@@ -82,10 +82,11 @@ class Workers:
 
 
 def _summary(turns: list[train_worker.Turn]) -> dict[str, float]:
-    times = [turn.step_ms for turn in turns]
+    times = [each for turn in turns for each in turn.steps_ms]
+    low, median, high = statistics.quantiles(times, method="inclusive")
     return {
-        "step_ms": round(statistics.median(times), 2),
-        "spread": round((max(times) - min(times)) / statistics.median(times), 3),
+        "step_ms": round(median, 2),
+        "spread": round((high - low) / median, 3),
         "peak_gib": round(max(turn.peak_gib for turn in turns), 2),
         "loss": round(turns[-1].loss, 4),
     }
@@ -97,9 +98,7 @@ def table(row: str, figures: Figures) -> str:
     best = min(peers, key=lambda each: each["step_ms"], default=None)
     lines = [ROWS[row].title]
     for name, each in figures.items():
-        line = (
-            "  {:16} {step_ms:6.1f} ms (range {spread:4.1%}) {peak_gib:5.1f} GiB  loss {loss:.4f}"
-        )
+        line = "  {:16} {step_ms:6.1f} ms ±{spread:4.1%} {peak_gib:5.1f} GiB  loss {loss:.4f}"
         line = line.format(CANDIDATES[name].title, **each)
         if best:
             speed, memory = best["step_ms"] / each["step_ms"], each["peak_gib"] / best["peak_gib"]
@@ -146,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--jobs", type=int, help="how many compile at once; by default, what fits")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     parser.add_argument("--read", type=Path, help="take the results from this file instead")

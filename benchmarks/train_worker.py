@@ -8,12 +8,12 @@ import torch
 import train_liger
 from train_setups import CANDIDATES, ROWS, Step
 
-STEPS_A_TURN = 2
+STEPS_A_TURN = 3
 
 
 @dataclass(frozen=True)
 class Turn:
-    step_ms: float
+    steps_ms: list[float]
     peak_gib: float
     loss: float
 
@@ -38,20 +38,21 @@ class Worker:
         self._step()
         if self._must_tune:
             train_liger.record()
+        gc.freeze()  # A full collection of what has been imported takes as long as a step.
         self._rest()
 
     def turn(self) -> Turn:
         self._step()  # It takes back the memory that the other candidates have used meanwhile.
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        losses = []
+        steps_ms = []
         for _ in range(STEPS_A_TURN):
-            losses.append(self._step().item())
-        step_ms = (time.perf_counter() - start) * 1e3 / STEPS_A_TURN
+            start = time.perf_counter()
+            loss = self._step().item()
+            steps_ms.append((time.perf_counter() - start) * 1e3)
         peak_gib = torch.cuda.max_memory_allocated() / 2**30
         self._rest()
-        return Turn(step_ms, peak_gib, losses[-1])
+        return Turn(steps_ms, peak_gib, loss)
 
     def _rest(self) -> None:
         self._step.model.zero_grad()
