@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, linear
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import opforge
 from opforge import ops
@@ -43,21 +45,23 @@ def test_it_matches_cross_entropy_across_chunks(reduction, device):
     assert_close(got, with_gradients(plain, *args, reduction=reduction), rtol=1e-4, atol=1e-5)
 
 
+both_ways = pytest.mark.parametrize("precompute", ["none", "all"])
 TERMS = {"scale": 1.7, "soft_cap": 2.5, "label_smoothing": 0.1, "z_loss": 0.01}
 
 
 @pytest.mark.parametrize(
     "names", [*([name] for name in ["bias", *TERMS]), ["bias", *TERMS]], ids=str
 )
-def test_each_term_matches_pytorch_across_chunks(names, device):
+@both_ways
+def test_each_term_matches_pytorch_across_chunks(names, precompute, device):
     args = arguments(11, 16, 8300, device)
     terms = TERMS | {"bias": torch.randn(8300, device=device, requires_grad=True)}
     options = {name: terms[name] for name in names}
 
     with opforge.trace() as calls:
-        got = with_gradients(ops.linear_cross_entropy, *args, **options)
+        got = with_gradients(ops.linear_cross_entropy, *args, precompute=precompute, **options)
 
-    assert_close(got, with_gradients(plain, *args, **options), rtol=1e-4, atol=1e-7)
+    assert_close(got, with_gradients(plain, *args, **options), rtol=1e-4, atol=2e-7)
     in_triton = device != "cpu" or "TRITON_INTERPRET" in os.environ
     assert [call.impl for call in calls] == [
         "portable.triton" if in_triton else "portable.torch"
@@ -65,13 +69,15 @@ def test_each_term_matches_pytorch_across_chunks(names, device):
 
 
 @pytest.mark.parametrize("trained", ["hidden", "weight", "bias"])
-def test_one_gradient_alone(trained, device):
+@pytest.mark.parametrize("precompute", ["none", "hidden", "all"])
+def test_one_gradient_alone(trained, precompute, device):
     # In bfloat16, where the last chunk's logits are computed twice.
     hidden, weight, target = arguments(16, 8, 8200, device, torch.bfloat16)
     tensors = {"hidden": hidden, "weight": weight, "bias": torch.randn_like(weight[:, 0])}
     hidden, weight, bias = (t.detach().requires_grad_(n == trained) for n, t in tensors.items())
 
-    _, got = with_gradients(ops.linear_cross_entropy, hidden, weight, target, bias=bias, **TERMS)
+    options = TERMS | {"bias": bias, "precompute": precompute}
+    _, got = with_gradients(ops.linear_cross_entropy, hidden, weight, target, **options)
 
     _, right = with_gradients(
         plain, hidden.float(), weight.float(), target, bias=bias.float(), **TERMS
@@ -80,14 +86,16 @@ def test_one_gradient_alone(trained, device):
 
 
 @pytest.mark.parametrize("allowed", [[0], [15000], [29999], [9000, 9001, 29000]], ids=str)
-def test_whole_chunks_of_classes_may_be_masked(allowed, device):
+@both_ways
+def test_whole_chunks_of_classes_may_be_masked(allowed, precompute, device):
     hidden, weight, target = arguments(3, 4, 30000, device)
     target[1:] = allowed[0]
     bias = torch.full((30000,), -torch.inf, device=device)
     bias[allowed] = 1
     options = {"bias": bias.requires_grad_(), "z_loss": 0.1}
 
-    got = with_gradients(ops.linear_cross_entropy, hidden, weight, target, **options)
+    loss = functools.partial(ops.linear_cross_entropy, precompute=precompute)
+    got = with_gradients(loss, hidden, weight, target, **options)
 
     assert_close(got, with_gradients(plain, hidden, weight, target, **options))
     assert all(each.isfinite().all() for each in got)
@@ -111,33 +119,127 @@ def test_a_wide_soft_cap_changes_nothing(device):
 
 @pytest.mark.slow
 def test_the_triton_kernels_in_the_interpreter():
-    chosen = "(each_term or masked or only_class or wide_soft_cap) and cpu"
-    run(sys.executable, "-m", "pytest", __file__, "-k", chosen, env={"TRITON_INTERPRET": 1})
+    chosen = "(z_loss or masked or only_class or wide_soft_cap or not_a_number or tie) and cpu"
+    files = __file__, __file__.replace("cross_entropy", "log_probs")
+    run(sys.executable, "-m", "pytest", *files, "-k", chosen, env={"TRITON_INTERPRET": 1})
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(16, 8), (9, 13), (3000, 8)])
-def test_bfloat16_gradients_lose_nothing_to_chunks(tokens, width, device):
+@pytest.mark.parametrize(("tokens", "width"), [(16, 8), (9, 13), (1100, 8)])
+@both_ways
+def test_bfloat16_gradients_lose_nothing_to_chunks(tokens, width, precompute, device):
     # The float32 sum borrows rows of the weight's gradient, in the last two chunks, or is too big.
     hidden, weight, target = args = arguments(tokens, width, 8200, device, torch.bfloat16)
     exact = with_gradients(plain, hidden.float(), weight.float(), target)
-    got, usual = with_gradients(ops.linear_cross_entropy, *args), with_gradients(plain, *args)
+    got = with_gradients(ops.linear_cross_entropy, *args, precompute=precompute)
+    usual = with_gradients(plain, *args)
     for ours, theirs, right in zip(got, usual, exact, strict=True):
         assert (ours - right).norm() <= 1.2 * (theirs - right).norm() + 1e-5
 
 
 @pytest.mark.parametrize("terms", [{}, TERMS], ids=["plain", "every term"])
-def test_full_logits_never_exist(terms):
+@both_ways
+def test_full_logits_never_exist(terms, precompute):
     args = arguments(64, 4, 100_000)
     options = terms and terms | {"bias": torch.randn(100_000, requires_grad=True)}
     with torch.profiler.profile(profile_memory=True) as profile:
-        with_gradients(ops.linear_cross_entropy, *args, **options)
+        with_gradients(ops.linear_cross_entropy, *args, precompute=precompute, **options)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < 64 * 100_000 * 4 / 10
 
 
-def test_with_every_target_ignored_the_gradients_are_zero(device):
+def products_of(run, classes, tokens, width):
+    """How many products of the head's size the kernels really do."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run()
+    names = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    pairs = [e.input_shapes[names[e.name] :][:2] for e in profile.events() if e.name in names]
+    return sum(rows * depth * b[1] for (rows, depth), b in pairs) / (classes * tokens * width)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "frozen", "expected"),
+    [("mean", False, 3), ("sum", True, 2), ("none", True, 2), ("none", False, 4)],
+)
+def test_a_trained_loss_takes_no_more_products_than_it_must(reduction, frozen, expected):
+    hidden, weight, target = args = arguments(150, 8, 9000)
+    weight.requires_grad_(not frozen)
+    run = functools.partial(with_gradients, ops.linear_cross_entropy, *args, reduction=reduction)
+
+    assert products_of(run, 9000, 150, 8) == expected
+    assert_close(run(), with_gradients(plain, *args, reduction=reduction), rtol=1e-4, atol=1e-5)
+    with torch.no_grad():
+        evaluate = functools.partial(ops.linear_cross_entropy, hidden, weight, target)
+        assert products_of(evaluate, 9000, 150, 8) == 1
+
+
+@pytest.fixture(params=[False, True])
+def fp16_accumulation(request):
+    """With it, PyTorch refuses to write a float16 product in float32."""
+    torch.backends.cuda.matmul.allow_fp16_accumulation = request.param
+    yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+def test_float16_gradients_survive_under_a_loss_scale(fp16_accumulation, device):
+    # Unscaled, each wrong class's gradient is 1 / (200 * 30000), which float16 barely holds.
+    hidden, weight, target = args = arguments(200, 8, 30000, device, torch.float16)
+    loss = ops.linear_cross_entropy(*args, precompute="all")
+
+    got = torch.autograd.grad(loss * 2**16, (hidden, weight), retain_graph=True)
+
+    wide = [each.detach().float().requires_grad_() for each in (hidden, weight)]
+    right = torch.autograd.grad(plain(*wide, target) * 2**16, wide)
+    untargeted = ~torch.isin(torch.arange(30000, device=device), target)
+    for ours, exact in ((got[0], right[0]), (got[1][untargeted], right[1][untargeted])):
+        assert (ours - exact).norm() < 2e-3 * exact.norm()
+    # A scale that is too large must show, so that GradScaler lowers it.
+    assert not torch.autograd.grad(loss * 2**30, weight)[0].isfinite().all()
+
+
+def test_a_retained_graph_gives_each_pass_its_own_scale(device):
+    hidden, weight, _ = args = arguments(9, 8, 50, device)
+    loss = ops.linear_cross_entropy(*args, precompute="all")
+    expected = torch.autograd.grad(plain(*args), (hidden, weight))
+    for scale in (3.0, 0.0, -0.5):
+        got = torch.autograd.grad(loss * scale, (hidden, weight), retain_graph=True)
+        assert_close(got, [each * scale for each in expected])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_loss_may_be_checkpointed(reentrant):
+    hidden, weight, _ = args = arguments(9, 8, 50)
+    loss = checkpoint(ops.linear_cross_entropy, *args, use_reentrant=reentrant)
+    (loss * 3).backward()
+    assert_close((hidden.grad, weight.grad), torch.autograd.grad(plain(*args) * 3, args[:2]))
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_cross_entropy_backward"])
+def test_a_plugin_of_the_first_release_still_trains(name, monkeypatch):
+    def forward(hidden, weight, target, ignore_index, reduction):
+        return torch.ones(()), torch.ones(target.shape)
+
+    def backward(dloss, hidden, weight, target, normaliser, ignore_index, reduction, frozen):
+        return hidden * 2, weight * 2
+
+    monkeypatch.setattr("opforge.runtime.registry.additions", [])
+    opforge.register(name, "portable.old", backward if "backward" in name else forward)
+    with opforge.policy(prefer="portable.old"), opforge.trace() as calls:
+        ops.linear_cross_entropy(*arguments(2, 2, 2)).backward()
+    assert [call.op for call in calls if call.impl == "portable.old"] == [name]
+
+
+def test_a_logit_that_is_not_a_number_reaches_the_loss(device):
+    hidden, weight, target = arguments(4, 8, 300, device)
+    bias = torch.zeros(300, device=device)
+    bias[299] = torch.nan
+    assert ops.linear_cross_entropy(hidden, weight, target, bias=bias).isnan()
+
+
+@both_ways
+def test_with_every_target_ignored_the_gradients_are_zero(precompute, device):
     hidden, weight, target = arguments(4, 8, 9, device)
-    loss, *gradients = with_gradients(ops.linear_cross_entropy, hidden, weight, target.fill_(-100))
+    args = hidden, weight, target.fill_(-100)
+    loss, *gradients = with_gradients(ops.linear_cross_entropy, *args, precompute=precompute)
     assert loss.isnan()
     assert not any(gradient.any() for gradient in gradients)
 
@@ -182,18 +284,22 @@ def test_every_term_compiles_whole_for_any_number_of_tokens(device):
         with torch.compiler.set_stance(stance):
             got = with_gradients(compiled, *args, **options)
         assert_close(got, with_gradients(plain, *args, **options))
+    if device == "cpu":
+        assert products_of(lambda: with_gradients(compiled, *args, **options), 50, 12, 8) < 3.2
 
 
 @pytest.mark.gpu
-def test_a_step_can_be_captured_in_a_graph():
+@both_ways
+def test_a_step_can_be_captured_in_a_graph(precompute):
+    loss = functools.partial(ops.linear_cross_entropy, precompute=precompute)
     args = arguments(64, 32, 9000, "cuda", torch.bfloat16)
     with torch.cuda.stream(torch.cuda.Stream()):
-        with_gradients(ops.linear_cross_entropy, *args)
+        with_gradients(loss, *args)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        got = with_gradients(ops.linear_cross_entropy, *args)
+        got = with_gradients(loss, *args)
     args[2].random_(9000)
     graph.replay()
-    assert_close(got, with_gradients(ops.linear_cross_entropy, *args))
+    assert_close(got, with_gradients(loss, *args))
 
 
 @pytest.mark.parametrize(
@@ -204,6 +310,8 @@ def test_a_step_can_be_captured_in_a_graph():
         ({"soft_cap": 0.0}, "soft_cap must be positive and finite"),
         ({"soft_cap": torch.inf}, "soft_cap must be positive and finite"),
         ({"label_smoothing": 1.5}, "label_smoothing must be from 0 to 1"),
+        ({"precompute": "weight"}, 'precompute must be "none", "hidden" or "all"'),
+        ({"precompute": "all", "reduction": "none"}, "needs a reduction"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):

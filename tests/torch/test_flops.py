@@ -1,5 +1,7 @@
 """What FlopCounterMode makes of operators."""
 
+import functools
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -32,9 +34,9 @@ def grouped():
     return ops.grouped_matmul(normal(ROWS + 2, DEPTH), normal(3, DEPTH, COLUMNS), offsets)
 
 
-def loss():
+def loss(**options):
     target = torch.zeros(ROWS, dtype=torch.int64)
-    return ops.linear_cross_entropy(normal(ROWS, DEPTH), normal(COLUMNS, DEPTH), target)
+    return ops.linear_cross_entropy(normal(ROWS, DEPTH), normal(COLUMNS, DEPTH), target, **options)
 
 
 def attention():
@@ -55,8 +57,9 @@ def norm():
     [
         (gemm, 1, 2),
         (grouped, 1, 2),
-        (loss, 1, 3),  # The backward pass computes the logits again.
-        (attention, 2, 5),  # And the scores, as PyTorch counts for its own.
+        (loss, 3, 0),  # The forward pass makes the gradients too.
+        (functools.partial(loss, precompute="none"), 1, 3),  # Backward makes the logits again.
+        (attention, 2, 5),  # Backward makes the scores again, as PyTorch counts for its own.
         (alone_in_its_group, 1, 2),
         (norm, 0, 0),
     ],

@@ -1,13 +1,12 @@
 from functools import partial
 from typing import Any
 
-from opforge import Tensor, float64
+from opforge import Tensor
 
-from ..cross_entropy_chunks import forward
-from ..cross_entropy_triton import absorb
+from .. import forward, passes_triton
 
-launch = partial(forward, absorb)
+launch = partial(forward.cross_entropy, passes_triton)
 
 
 def plan(hidden: Tensor, *others: Any) -> str | None:
-    return "has no float64 variant" if hidden.dtype == float64 else None
+    return passes_triton.why_not(hidden)

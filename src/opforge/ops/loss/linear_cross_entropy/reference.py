@@ -1,6 +1,6 @@
 import torch
 
-from ..cross_entropy_plain import logits_of
+from ..plain import logits_of, reduced, saved
 
 
 def linear_cross_entropy(
@@ -14,6 +14,7 @@ def linear_cross_entropy(
     soft_cap: float | None,
     label_smoothing: float,
     z_loss: float,
+    precompute: str,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     logits = logits_of(hidden, weight, bias, scale, soft_cap)
     losses = torch.nn.functional.cross_entropy(
@@ -26,6 +27,5 @@ def linear_cross_entropy(
     normaliser, kept = logits.logsumexp(-1), target != ignore_index
     if z_loss:
         losses = losses + z_loss * normaliser.where(kept, 0).square()
-    if reduction != "none":
-        losses = losses.sum() / kept.sum() if reduction == "mean" else losses.sum()
-    return losses, normaliser.detach()
+    call = hidden, weight, target, ignore_index, bias, scale, soft_cap, precompute
+    return reduced(losses, kept, reduction), saved(logits, *call, label_smoothing, z_loss)

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from opforge import FLOATS, Tensor, float32, float64, int32, int64, operator
 
-from ..cross_entropy_contract import backward_cases, check_terms, gradients
+from ..contract import backward_cases, check_terms, gradients
 
 
 @operator(dtypes=FLOATS, outputs=("grad_hidden", "grad_weight"))
@@ -21,12 +21,15 @@ def linear_cross_entropy_backward(
     soft_cap: float | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    precomputed: str = "none",
 ) -> tuple[Tensor, Tensor]:
     """The gradients of linear_cross_entropy, given its loss's and each token's logsumexp.
 
-    With frozen_weight, grad_weight has no rows.
+    With frozen_weight, grad_weight has no rows. `precomputed` is the forward call's `precompute`,
+    whose gradients are in `normaliser` too, and are only scaled.
     """
-    outputs = gradients(dloss, hidden, weight, target, normaliser, reduction, frozen_weight)
+    call = dloss, hidden, weight, target, normaliser, reduction, frozen_weight
+    outputs = gradients(*call, bias, precomputed)
     check_terms(weight, bias, soft_cap, label_smoothing)
     return outputs
 

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from ..cross_entropy_chunks import backward
-from ..cross_entropy_torch import differentiate
+from .. import backward, passes_torch
 
-launch = partial(backward, differentiate)
+launch = partial(backward.cross_entropy, passes_torch)

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from opforge import FLOATS, Tensor, float32, float64, int32, int64, operator
+from opforge import FLOATS, Tensor, float32, float64, int32, int64, operator, require
 
-from ..cross_entropy_contract import backward_cases, check_terms, gradients
+from ..contract import backward_cases, check_terms, gradients
 
 
 @operator(
@@ -25,10 +25,13 @@ def linear_cross_entropy_bias_backward(
     soft_cap: float | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    precomputed: str = "none",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The results of linear_cross_entropy_backward, and the gradient of the bias too."""
-    outputs = gradients(dloss, hidden, weight, target, normaliser, reduction, frozen_weight)
+    call = dloss, hidden, weight, target, normaliser, reduction, frozen_weight
+    outputs = gradients(*call, bias, precomputed)
     check_terms(weight, bias, soft_cap, label_smoothing)
+    require(precomputed != "hidden", "the bias's gradient was not precomputed")
     return *outputs, bias.like()
 
 

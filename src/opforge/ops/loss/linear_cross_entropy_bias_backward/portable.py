@@ -1,13 +1,12 @@
 from functools import partial
 from typing import Any
 
-from opforge import Tensor, float64
+from opforge import Tensor
 
-from ..cross_entropy_chunks import backward
-from ..cross_entropy_triton import differentiate
+from .. import backward, passes_triton
 
-launch = partial(backward, differentiate)
+launch = partial(backward.cross_entropy, passes_triton)
 
 
 def plan(dloss: Tensor, hidden: Tensor, *others: Any) -> str | None:
-    return "has no float64 variant" if hidden.dtype == float64 else None
+    return passes_triton.why_not(hidden)

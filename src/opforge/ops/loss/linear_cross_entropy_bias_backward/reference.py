@@ -1,3 +1,3 @@
-from ..cross_entropy_plain import gradients
+from ..plain import gradients
 
 linear_cross_entropy_bias_backward = gradients

@@ -1,0 +1,31 @@
+from typing import Any
+
+import torch
+
+from ..precomputing import wanted
+
+
+def linear_log_probs(
+    op: Any,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    target: torch.Tensor,
+    ignore_index: int = -100,
+    reduction: str = "none",
+    bias: torch.Tensor | None = None,
+    scale: float = 1.0,
+    soft_cap: float | None = None,
+    with_entropy: bool = False,
+    with_accuracy: bool = False,
+    precompute: str | None = None,
+) -> Any:
+    trains_entropy = with_entropy and reduction == "none"
+    if precompute is None:
+        precompute = "none" if trains_entropy else wanted(hidden, weight, bias, reduction)
+    options = bias, scale, soft_cap, with_entropy, with_accuracy, precompute
+    results = op(hidden, weight, target, ignore_index, reduction, *options)
+    if not isinstance(results[0], torch.Tensor):  # opforge.which is asking.
+        return results
+    log_probs, entropy, correct = results
+    entropy = entropy if trains_entropy else entropy.detach()
+    return log_probs, entropy if with_entropy else None, correct if with_accuracy else None

@@ -1,0 +1,7 @@
+"""Chunks in plain PyTorch, for any device."""
+
+from functools import partial
+
+from .. import backward, passes_torch
+
+launch = partial(backward.log_probs, passes_torch)
