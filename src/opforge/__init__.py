@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from opforge.frameworks.blocks import policy, trace
     from opforge.frameworks.package import export, load, which
     from opforge.frameworks.torch.random import philox_uniform
-    from opforge.models import accelerate
+    from opforge.models import accelerate, log_probs
     from opforge.runtime.registry import register
     from opforge.runtime.selection import cache_info
 
@@ -75,6 +75,7 @@ __all__ = [
     "int64",
     "integers",
     "load",
+    "log_probs",
     "normal",
     "operator",
     "philox_uniform",
@@ -94,6 +95,7 @@ _LAZY = {
     "export": "frameworks.package",
     "load": "frameworks.package",
     "philox_uniform": "frameworks.torch.random",
+    "log_probs": "models",
     "policy": "frameworks.blocks",
     "register": "runtime.registry",
     "trace": "frameworks.blocks",

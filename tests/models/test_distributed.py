@@ -85,6 +85,16 @@ SCHEMES = {
 }
 
 
+def check_log_probs(model, given, expected):
+    """The wrappers must see a backward pass that does not start from the model's loss."""
+    model.zero_grad()
+    scores = opforge.log_probs(model, **given).log_probs
+    (-scores.sum() / scores.count_nonzero()).backward()
+    for name, each in model.named_parameters():
+        grad = each.grad.full_tensor() if isinstance(each.grad, DTensor) else each.grad
+        torch.testing.assert_close(grad, expected[name.removeprefix("module.")])
+
+
 def check(shard, when, mesh):
     # Data parallel ranks have a batch each, and average their gradients.
     seeds = [0, 1] if shard in (ddp, fsdp2) else [0, 0]
@@ -109,6 +119,8 @@ def check(shard, when, mesh):
     assert ran == SCHEMES[shard] == {op for used in report.replaced.values() for op in used}
     assert not [call for call in calls if call.impl == "reference.torch"]
     assert not report.bypassed
+    if shard in (ddp, fsdp2):
+        check_log_probs(model, inputs(seeds[dist.get_rank()]), got)
 
     report.undo()
     with opforge.trace() as calls:

@@ -48,15 +48,20 @@ def plain(model, folder, **others):
     return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
 
 
-def sft(model, folder, peft_config=None, **others):
+def sft(model, folder, peft_config=None, ours=False, **others):
     import datasets
     import trl
 
-    data = datasets.Dataset.from_dict({"input_ids": ROWS})
-    arguments = trl.SFTConfig(**settings(folder, **others))
-    return trl.SFTTrainer(
-        model, arguments, train_dataset=data, processing_class=tokenizer(), peft_config=peft_config
-    )
+    import opforge.trl
+
+    # Some tokens repeat, so that the accuracy is not zero. Rows and prompts differ in length.
+    rows = [(row[:3] + row[2:3] * 6)[: 9 - i % 3] for i, row in enumerate(ROWS)]
+    masks = [[int(at > i % 4) for at in range(len(row))] for i, row in enumerate(rows)]
+    data = datasets.Dataset.from_dict({"input_ids": rows, "completion_mask": masks})
+    arguments = trl.SFTConfig(**settings(folder, completion_only_loss=True, **others))
+    trainer = opforge.trl.SFTTrainer if ours and "forward" in vars(model) else trl.SFTTrainer
+    options = {"processing_class": tokenizer(), "peft_config": peft_config and peft_config()}
+    return trainer(model, arguments, train_dataset=data, eval_dataset=data, **options)
 
 
 def dpo(model, folder):
@@ -103,7 +108,7 @@ def train_both(make, folder, tolerance=1e-3, family="llama", **others):
     logged, move, ran = trained(make, fast, folder, **others)
     assert_close(logged, expected, rtol=tolerance, atol=tolerance)
     assert (move - expected_move).norm() < tolerance * expected_move.norm()
-    assert ran >= LAYERS
+    assert ran >= LAYERS - {"swiglu"} and ran & {"swiglu", "geglu"}
     return fast, report, ran
 
 
@@ -143,7 +148,31 @@ def test_trl_computes_its_own_loss_and_the_report_says_so(make, tmp_path):
 
 @pytest.mark.slow
 def test_trl_with_lora(tmp_path):
-    train_both(lambda model, folder: sft(model, folder, lora()), tmp_path)
+    _, _, ran = train_both(sft, tmp_path, peft_config=lora, ours=True)
+    assert "linear_log_probs" in ran
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma3_text", {"eval_strategy": "epoch"}),
+        ("mixtral", {"router_aux_loss_coef": 0.5}),
+        ("llama", {"loss_type": "dft", "bf16": True, "tolerance": 0.05}),
+    ],
+)
+def test_our_sft_trainer_logs_what_trl_logs(family, options, tmp_path):
+    _, report, ran = train_both(sft, tmp_path, family=family, ours=True, **options)
+    assert "linear_log_probs" in ran and not report.bypassed
+
+
+@pytest.mark.slow
+def test_our_sft_trainer_says_what_model_it_needs():
+    import opforge.trl
+
+    for model in (tiny(), "a/name"):
+        with pytest.raises(opforge.Error, match=r"call opforge.accelerate\(model\) before"):
+            opforge.trl.SFTTrainer(model)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opforge.models.linear import is_plain_linear
+from opforge.models.loss import scoring
 from opforge.models.loss.logits import Logits, Product, made_real
 from opforge.models.loss.outputs import without_logits
 from opforge.models.patterns.fusion import fits, is_autocast
@@ -68,10 +69,19 @@ def prove_head(program: Program, module: Any, skip: Collection[str]) -> Proof:
             return type(output)(**{key: made_real(value) for key, value in output.items()})
         return made_real(output)
 
-    decorated = origins.redecorated(stock, deferring)
+    def scoring_labels(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        request = kwargs.pop(scoring.ARGUMENT)
+        output: Any = core(_Deferring(model, name), *args, **kwargs)
+        answer, logits = request.answer(output), output["logits"]
+        (fused if isinstance(logits, Logits) and logits.product.fused else declined).set()
+        return answer
+
+    decorated, scored = (origins.redecorated(stock, each) for each in (deferring, scoring_labels))
     position = list(signature(core).parameters).index("labels") - 1
 
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if scoring.ARGUMENT in kwargs:
+            return scored(model, *args, **kwargs)
         labels = args[position] if len(args) > position else kwargs.get("labels")
         if labels is None or not model.training or _wants_logits(model, kwargs):
             return stock(model, *args, **kwargs)

@@ -108,6 +108,15 @@ class Logits:
     def shape(self) -> torch.Size:
         return torch.Size((*self.hidden.shape[:-1], self.product.head.weight.shape[0]))
 
+    @property
+    def scale(self) -> Any:
+        """This and soft_cap are the operators' arguments."""
+        return self.inner * self.outer
+
+    @property
+    def soft_cap(self) -> Any:
+        return self.outer if self.capped else None
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
@@ -168,8 +177,6 @@ def _loss(
     if hidden.ndim != 2 or target.dtype is not torch.int64 or target.shape != hidden.shape[:1]:
         return None
     logits.product.fused = True
-    scale, cap = logits.inner * logits.outer, logits.outer if logits.capped else None
-    loss = ops.linear_cross_entropy(
-        hidden, head.weight, target, ignore_index, reduction, head.bias, scale, cap, label_smoothing
-    )
+    terms = head.bias, logits.scale, logits.soft_cap, label_smoothing
+    loss = ops.linear_cross_entropy(hidden, head.weight, target, ignore_index, reduction, *terms)
     return loss if is_autocast(hidden) else loss.to(logits.dtype)
