@@ -20,10 +20,13 @@ class Rule:
     """The arguments whose gradients it returns, in order."""
     uses: tuple[str, ...]
     """Its parameters. Only the tensors named here are kept for the backward pass."""
+    gives_one_list: bool = False
+    """Whether its only target is a list, whose gradients it returns as one."""
 
     def apply(self, values: Mapping[str, Any]) -> dict[str, Any]:
         result = self.function(*[values[name] for name in self.uses])
-        gradients = result if isinstance(result, tuple | list) else (result,)
+        several = isinstance(result, tuple | list) and not self.gives_one_list
+        gradients = result if several else (result,)
         if len(gradients) != len(self.targets):
             raise Error(
                 f"the backward rule {self.function.__name__} returned the wrong number of values",
@@ -38,10 +41,11 @@ def read_rule(
     targets: tuple[str, ...],
     open_targets: Collection[str],
     available: Collection[str],
+    lists: Collection[str],
 ) -> Rule:
     uses = tuple(inspect.signature(function).parameters)
     for names, known, problem in (
-        (targets, open_targets, "is not a tensor argument, or has a rule already"),
+        (targets, open_targets, "is not a tensor argument, is overwritten, or has a rule already"),
         (uses, available, "is not an argument, an output, a gradient, ops or needs"),
     ):
         for name in names:
@@ -50,4 +54,4 @@ def read_rule(
                     f"backward rule {function.__name__}: {name!r} {problem}",
                     fix=suggestion(name, known),
                 )
-    return Rule(function, targets, uses)
+    return Rule(function, targets, uses, len(targets) == 1 and targets[0] in lists)

@@ -148,7 +148,8 @@ class Contract:
             taken = {target for rule in self.rules for target in rule.targets}
             free = {self.names[i] for i in self.holders if i not in self.overwritten} - taken
             available = (*self.names, *self.outputs, *gradient_names(self.returned), "ops", "needs")
-            self.rules.append(read_rule(function, targets, free, available))
+            lists = [self.names[index] for index in self.lists]
+            self.rules.append(read_rule(function, targets, free, available, lists))
             return function
 
         return add

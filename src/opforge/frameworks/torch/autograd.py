@@ -1,8 +1,9 @@
 """Gradients: the contract's backward rules, and the differentiated reference for the rest."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,10 +14,13 @@ from torch.autograd import forward_ad
 from opforge.contract.gradients import Backward
 from opforge.errors import Error
 from opforge.frameworks.torch import compat
-from opforge.frameworks.torch.runners import as_result, as_tuple
+from opforge.frameworks.torch.runners import as_result
+from opforge.frameworks.torch.state import snapshot
 from opforge.runtime import scope
 from opforge.runtime.implementations import REFERENCE
 from opforge.runtime.registry import Operator
+
+_GAP = object()
 
 
 class _Kept(NamedTuple):
@@ -40,34 +44,33 @@ class Gradients:
         self._saved_count = len(contract.outputs) - len(contract.returned)
         self._kept: dict[tuple[bool, ...], _Kept] = {}
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        self._general = bool(contract.lists or contract.overwritten or contract.optional)
+        if self._general:
+            methods["forward"] = staticmethod(self._general_forward)
+            methods["backward"] = staticmethod(self._general_backward)
         self._node: Any = type(contract.name, (compat.Function,), methods)
+        self._read = [index for index in contract.holders if index not in contract.overwritten]
 
     def needed(self, args: Sequence[Any]) -> bool:
-        return torch.is_grad_enabled() and any(
-            args[index] is not None and args[index].requires_grad
-            for index in self._contract.tensors
-        )
+        tensors = self._contract.each_tensor(args)
+        return torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in tensors)
 
     def recorder(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """A function that gives run(*args), with a node in the autograd graph."""
-        if self._contract.overwritten:
-            return self._refuse
-        return functools.partial(self._node.apply, run)
-
-    def _refuse(self, *args: Any) -> Any:
-        raise Error(
-            f"{self._contract.name} overwrites an argument, so it has no gradient",
-            fix="call it under torch.no_grad(), or detach its arguments",
-        )
+        return functools.partial(self._record if self._general else self._node.apply, run)
 
     def has_tangent(self, args: Sequence[Any]) -> bool:
+        # Asking leaves an alias in a traced graph. Inductor retraces an overwriting call, on bare
+        # fake tensors, and fails if the graph has grown.
+        bare = type(self._contract.leading_tensor(args)).__name__ == "FakeTensor"
+        if bare and self._contract.overwritten and not compat.forward_mode_active():
+            return False
         return compat.forward_mode_possible() and any(
-            args[index] is not None
-            and forward_ad.unpack_dual(args[index], level=0).tangent is not None
-            for index in self._contract.tensors
+            forward_ad.unpack_dual(tensor, level=0).tangent is not None
+            for _, tensor in self._contract.each_tensor(args)
         )
 
-    def run_reference(self, args: Sequence[Any], purpose: str) -> tuple[torch.Tensor, ...]:
+    def run_reference(self, args: Sequence[Any], purpose: str) -> tuple[Any, ...]:
         """The reference's outputs, in a way that PyTorch can differentiate."""
         reference, name = self._operator.reference(), self._contract.name
         if reference is None:
@@ -77,17 +80,16 @@ class Gradients:
         policy, package = scope.current.get().policy, self._operator.package
         if reason := policy.why_no_derivative(self._operator.own[-1]):
             raise Error(f"{name} has no {purpose} but through its reference", found=reason)
-        outputs = as_tuple(self._contract.invoke(reference, args))
+        outputs = self._contract.as_outputs(self._contract.invoke(reference, args))
         if not compat.are_fake(outputs):
             scope.current.get().record(scope.Record(name, package, REFERENCE))
         return outputs
 
     def through_reference(self, args: Sequence[Any], purpose: str) -> Any:
         """The call's result, made of PyTorch's own operators."""
+        copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
         outputs = self.run_reference(args, purpose)
-        return as_result(
-            [output.clone(memory_format=torch.contiguous_format) for output in outputs]
-        )
+        return as_result([None if output is None else copy(output) for output in outputs])
 
     def _forward(self, ctx: Any, run: Callable[..., Any], *args: Any) -> Any:
         """Every call in training pays for each line here; benchmarks/calls.py measures it."""
@@ -114,30 +116,123 @@ class Gradients:
         return self._kept.setdefault(needs_grad, _Kept(backward, [*tensors, *rest], *pickers))
 
     def _backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        contract, (kept, rest, forward_scope) = self._contract, ctx.rest
-        backward, grads = kept.backward, grads[: len(contract.returned)]
+        kept, rest, forward_scope = ctx.rest
         values = dict(zip(kept.names, (*ctx.saved_tensors, *rest), strict=True))
         with scope.resumed(forward_scope):
-            gradients = backward.run(self._ops, values, grads)
-            if backward.unruled:
-                gradients |= self._differentiate_reference(values, backward.unruled, grads)
-        return None, *[gradients[n] if n in backward.needs else None for n in contract.names]
+            gradients, needs = self._gradients(kept.backward, values, grads), kept.backward.needs
+        return None, *[gradients[name] if name in needs else None for name in self._contract.names]
+
+    def _record(self, run: Callable[..., Any], *args: Any) -> Any:
+        """For lists, state or optional outputs. The node's inputs are the tensors that are read."""
+        contract = self._contract
+        for index, tensor in contract.each_tensor(args, contract.overwritten):
+            if tensor.requires_grad or not contract.outputs:
+                raise Error(
+                    f"{contract.name}: {contract.names[index]} is overwritten, "
+                    "so it has no gradient",
+                    fix="call it under torch.no_grad(), or detach its arguments",
+                )
+        inputs = [tensor for _, tensor in contract.each_tensor(args, self._read)]
+        return self._node.apply(run, args, *inputs)
+
+    def _general_forward(self, ctx: Any, run: Callable[..., Any], args: Any, *inputs: Any) -> Any:
+        contract = self._contract
+        owners = [contract.names[index] for index, _ in contract.each_tensor(args, self._read)]
+        needs = set(itertools.compress(owners, ctx.needs_input_grad[2:]))
+        backward = Backward(contract, needs, by_reference=True)
+        state = [index for index in contract.overwritten if contract.names[index] in backward.kept]
+        before = contract.map_tensors(snapshot, args, state)
+
+        result = run(*args)
+        outputs = contract.as_outputs(result)
+        saved = outputs[len(contract.returned) :]
+        ctx.mark_non_differentiable(*[output for output in saved if output is not None])
+        values = (*before, *outputs)
+        tensors, fill = _take_tensors({name: values[i] for name, i in backward.kept.items()})
+        ctx.save_for_backward(*tensors)
+        ctx.rest = backward, owners, fill, scope.current.get()
+        return result
+
+    def _general_backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        contract, (backward, owners, fill, forward_scope) = self._contract, ctx.rest
+        with scope.resumed(forward_scope):
+            gradients = self._gradients(backward, fill(ctx.saved_tensors), grads)
+        flat: list[torch.Tensor | None] = []
+        for name, count in collections.Counter(owners).items():
+            given = gradients[name] if name in backward.needs else None
+            if given is None or contract.names.index(name) not in contract.lists:
+                given = [given] * count
+            elif not isinstance(given, list | tuple) or len(given) != count:
+                raise Error(f"{contract.name}: the gradient of {name} must be a list of {count}")
+            flat += given
+        return None, None, *flat
+
+    def _gradients(
+        self, backward: Backward, values: dict[str, Any], grads: Sequence[Any]
+    ) -> dict[str, Any]:
+        grads = grads[: len(self._contract.returned)]
+        gradients = backward.run(self._ops, values, grads)
+        if backward.unruled:
+            gradients |= self._differentiate_reference(values, backward.unruled, grads)
+        return gradients
 
     def _differentiate_reference(
-        self, values: dict[str, Any], targets: list[str], grads: Sequence[torch.Tensor]
+        self, values: dict[str, Any], targets: list[str], grads: Sequence[Any]
     ) -> dict[str, Any]:
+        contract, purpose = self._contract, f"backward rule for {', '.join(targets)}"
         wanted = [
-            i for i, grad in enumerate(grads) if grad.is_floating_point() or grad.is_complex()
+            i
+            for i, grad in enumerate(grads)
+            if grad is not None and (grad.is_floating_point() or grad.is_complex())
         ]
+        primals, fill = _take_tensors({name: values[name] for name in targets})
 
-        def reference(*primals: torch.Tensor) -> list[torch.Tensor]:
-            given = values | dict(zip(targets, primals, strict=True))
-            args = [given[name] for name in self._contract.names]
-            outputs = self.run_reference(args, f"backward rule for {', '.join(targets)}")
+        def reference(*leaves: torch.Tensor) -> list[torch.Tensor]:
+            given = values | fill(leaves)
+            args = [given[name] for name in contract.names]
+            args = contract.map_tensors(torch.clone, args, contract.overwritten)
+            outputs = self.run_reference(args, purpose)
+            for index, state in contract.each_tensor(args, contract.overwritten):
+                if state.requires_grad:
+                    raise Error(
+                        f"{contract.name} has no {purpose}, and a gradient through "
+                        f"{contract.names[index]} would be lost",
+                        fix="add a rule, or have the reference detach what it writes there",
+                    )
             return [outputs[index] for index in wanted]
 
-        gradients = _vjp(reference, [values[name] for name in targets], [grads[i] for i in wanted])
-        return dict(zip(targets, gradients, strict=True))
+        return fill(_vjp(reference, primals, [grads[i] for i in wanted]))
+
+
+def _take_tensors(
+    values: dict[str, Any],
+) -> tuple[list[torch.Tensor], Callable[[Iterable[Any]], dict[str, Any]]]:
+    """The tensors among some values, and a function that puts others in their places.
+
+    That function holds none of the tensors, which a node may keep only by saving them.
+    """
+    tensors: list[torch.Tensor] = []
+
+    def take(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [*map(take, value)]
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            return _GAP
+        return value
+
+    return tensors, functools.partial(_fill, {name: take(value) for name, value in values.items()})
+
+
+def _fill(gapped: dict[str, Any], tensors: Iterable[Any]) -> dict[str, Any]:
+    left = iter(tensors)
+
+    def fill(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(fill, value)]
+        return next(left) if value is _GAP else value
+
+    return {name: fill(value) for name, value in gapped.items()}
 
 
 def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract
-from opforge.contract.signature import Kind, unused_prefix
+from opforge.contract.signature import SEED_SHAPE, Kind, unused_prefix
 from opforge.errors import Error
 from opforge.frameworks.torch import compat, host, transforms
 from opforge.frameworks.torch.autograd import Gradients
@@ -20,6 +20,7 @@ from opforge.frameworks.torch.calls import (
     require_memory,
 )
 from opforge.frameworks.torch.devices import place_of, torch_value
+from opforge.frameworks.torch.random import draw_seed
 from opforge.frameworks.torch.registered import UNHANDLED, Registered
 from opforge.frameworks.torch.runners import make_runner
 from opforge.runtime import scope, selection
@@ -28,13 +29,16 @@ from opforge.runtime.site import Chosen, Site
 
 # Dynamo cannot trace the compiled caller, and any *args wrapper would double the cost of a call.
 _FUNCTION = """
-def make({own}compiling, {own}number, {own}dtype, {own}registered, {own}call):
-    def {name}({parameters}):
+def make({own}compiling, {own}number, {own}dtype, {own}draw, {own}registered, {own}call):
+    def {name}({parameters}):{draws}
         if {own}compiling():
             return {own}registered({converted}){pick}
         return {own}call({arguments}){pick}
     return {name}
 """
+_DRAW = """
+        if {seed} is None:
+            {seed} = {own}draw({leading})"""
 _CONVERTERS = {Kind.INT: "number", Kind.FLOAT: "number", Kind.BOOL: "number", Kind.DTYPE: "dtype"}
 
 
@@ -64,11 +68,17 @@ class Binding(Site):
     def _explain(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
         bound = inspect.signature(self.direct).bind(*args, **kwargs)
         bound.apply_defaults()
-        values = plain_arguments(self.contract, list(bound.arguments.values()))
-        kind = self.contract.leading_tensor(values).device.type
+        values = list(bound.arguments.values())
+        unseeded = [index for index in self.contract.drawn if values[index] is None]
+        for index in unseeded:  # Asking must not move the generator.
+            values[index] = torch.zeros(SEED_SHAPE, dtype=torch.int64)
+        values = plain_arguments(self.contract, values)
+        device = self.contract.leading_tensor(values).device
+        values = self.contract.map_tensors(lambda seed: seed.to(device), values, unseeded)
+        kind = device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             values = transforms.autocast(self.contract, values)
-        values = [value.resolve_neg() if torch.is_tensor(value) else value for value in values]
+        values = self.contract.map_tensors(torch.resolve_neg, values)
         call, place = describe_call(self.contract, values)
         with place.made_current():
             return selection.explain(self.operator, call, scope.current.get().policy)
@@ -129,6 +139,10 @@ def _thin_function(contract: Contract, module: str, registered: Any, call: Any) 
     source = _FUNCTION.format(
         own=own,
         name=contract.name,
+        draws="".join(
+            _DRAW.format(own=own, seed=contract.names[i], leading=contract.names[contract.leading])
+            for i in contract.drawn
+        ),
         parameters=", ".join([*positional, "*", *keywords] if keywords else positional),
         arguments=", ".join(contract.names),
         converted=", ".join(
@@ -140,7 +154,7 @@ def _thin_function(contract: Contract, module: str, registered: Any, call: Any) 
     namespace: dict[str, Any] = {}
     exec(compile(source, f"<opforge {contract.name}>", "exec"), namespace)
     function = namespace["make"](
-        torch.compiler.is_dynamo_compiling, _number, torch_value, registered, call
+        torch.compiler.is_dynamo_compiling, _number, torch_value, draw_seed, registered, call
     )
     declared = contract.function
     function.__doc__ = declared.__doc__

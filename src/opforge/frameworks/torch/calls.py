@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract, Tensor
+from opforge.contract.operator import abridged
 from opforge.contract.signature import Kind
 from opforge.errors import ArgumentError
 from opforge.frameworks.torch import compat
@@ -21,10 +22,11 @@ def plain_arguments(contract: Contract, args: Sequence[Any]) -> list[Any]:
     for parameter, value in zip(contract.parameters, args, strict=True):
         try:
             if parameter.kind is Kind.TENSOR and torch.overrides.is_tensor_like(value):
-                if isinstance(value, torch.Tensor) and (
-                    value.layout != torch.strided or value.is_nested
-                ):
-                    raise _refusal(contract, f"{parameter.name} must be a dense tensor", args)
+                _require_dense(contract, parameter.name, value, args)
+            elif parameter.kind is Kind.TENSORS and isinstance(value, list | tuple):
+                value = list(value)
+                for place, item in enumerate(value):
+                    _require_dense(contract, f"{parameter.name}[{place}]", item, args)
             elif not _is_symbolic(value):
                 value = torch_value(parameter.plain(own_value(_unboxed(value))))
         except TypeError:
@@ -71,6 +73,13 @@ def require_memory(contract: Contract, args: Sequence[Any]) -> None:
             raise _refusal(contract, f"the memory of {contract.names[index]} has been freed", args)
 
 
+def _require_dense(contract: Contract, name: str, value: Any, args: Sequence[Any]) -> None:
+    if not torch.overrides.is_tensor_like(value):
+        raise _refusal(contract, f"{name} must be Tensor, not {type(value).__name__}", args)
+    if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
+        raise _refusal(contract, f"{name} must be a dense tensor", args)
+
+
 def _view(tensor: torch.Tensor) -> View:
     address, dtype = tensor.data_ptr() | 256, own_dtype(tensor.dtype)
     return View(
@@ -93,7 +102,7 @@ def _is_symbolic(value: Any) -> bool:
 
 def _refusal(contract: Contract, problem: str, args: Sequence[Any]) -> ArgumentError:
     found = ", ".join(
-        f"{name}={_show(arg)}" for name, arg in zip(contract.names, args, strict=True)
+        f"{name}={abridged(arg, _show)}" for name, arg in zip(contract.names, args, strict=True)
     )
     return ArgumentError(f"{contract.name}: {problem}", found=found)
 

@@ -17,7 +17,7 @@ from opforge.contract import Tensor
 from opforge.errors import ArgumentError, Error, suggestion
 from opforge.frameworks.torch import transforms
 from opforge.frameworks.torch.devices import own_dtype, own_value
-from opforge.frameworks.torch.runners import as_result, as_tuple
+from opforge.frameworks.torch.runners import as_result
 from opforge.project.model import OperatorFolder
 from opforge.runtime.adapter import dense_strides
 
@@ -27,6 +27,11 @@ Split = Mapping[str, int]
 
 def call(folder: OperatorFolder, op: Callable[..., Any], args: Sequence[Any]) -> Any:
     contract = folder.contract
+    if contract.lists:
+        raise ArgumentError(
+            f"{contract.name} takes a list of tensors, so it cannot take DTensors",
+            fix="pass each rank's own shards, from to_local()",
+        )
     outputs = dict(zip(contract.outputs, transforms.check(contract, args), strict=True))
     mesh, *others = {arg.device_mesh: None for arg in args if isinstance(arg, DTensor)}
     if others:
@@ -52,17 +57,20 @@ def call(folder: OperatorFolder, op: Callable[..., Any], args: Sequence[Any]) ->
             for split, placement in zip(splits, wanted, strict=True)
         ]
         local[name] = moved[name].to_local(grad_placements=gradient)
-    results = as_tuple(op(*local.values()))
+    results = contract.as_outputs(op(*local.values()))
 
     for name in (contract.names[index] for index in contract.overwritten):
         if name in moved and moved[name] is not tensors[name]:
             is_plain = not isinstance(values[name], DTensor)
             values[name].copy_(moved[name].full_tensor() if is_plain else moved[name])
 
-    def joined(name: str, result: torch.Tensor) -> DTensor:
+    def joined(name: str, result: torch.Tensor | None) -> DTensor | None:
+        if result is None:
+            return None
         shape = result.shape if outputs[name].bounded else torch.Size(outputs[name].shape)
+        stride = outputs[name].strides or dense_strides(shape)
         return DTensor.from_local(
-            result, mesh, _placements(splits, name), shape=shape, stride=dense_strides(shape)
+            result, mesh, _placements(splits, name), shape=shape, stride=stride
         )
 
     return as_result(list(map(joined, outputs, results)))

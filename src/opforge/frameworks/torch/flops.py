@@ -36,6 +36,8 @@ def count(contract: Contract, reference: Callable[..., Any] | None, args: Sequen
 def _stand_in(arg: Any, with_integers: bool) -> Any:
     if isinstance(arg, torch.SymInt):
         return arg.node.hint  # int() would make a compiled graph depend on the value.
+    if isinstance(arg, list):
+        return [_stand_in(item, with_integers) for item in arg]
     if not isinstance(arg, torch.Tensor):
         return arg
     if with_integers and not (arg.is_floating_point() or arg.is_complex()):

@@ -9,7 +9,7 @@ from opforge.contract import Contract, Tensor
 from opforge.errors import KernelError
 from opforge.frameworks.torch import compat, host
 from opforge.frameworks.torch.devices import TORCH_DTYPES, Place, own_dtype
-from opforge.runtime.adapter import Call, FunctionPlan, Prepared, Thunk, View
+from opforge.runtime.adapter import Call, FunctionPlan, Prepared, Thunk, View, dense_strides
 from opforge.runtime.site import as_callable as as_callable
 
 Runner = Callable[..., Any]
@@ -46,50 +46,51 @@ def make_runner(
     return prepared.plan
 
 
-def _fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
-        tensor.detach()
-    )
-
-
 def _function_runner(contract: Contract, impl: str, function: Runner, call: Call) -> Runner:
-    """Holds a function's outputs to the contract: new, contiguous, and as it states them."""
-    expected = [(spec.shape, TORCH_DTYPES[spec.dtype], spec.bounded) for spec in call.outputs]
-
-    def fits(output: Any, shape: tuple[int, ...], dtype: torch.dtype, bounded: bool) -> bool:
-        if not isinstance(output, torch.Tensor) or output.dtype != dtype:
-            return False
-        if bounded and output.ndim > 0:
-            return output.shape[1:] == shape[1:] and len(output) <= shape[0]
-        return output.shape == shape
+    """Holds a function's outputs to the contract: new, and laid out as it states them."""
+    specs = call.outputs
 
     def run(*args: Any) -> Any:
-        outputs = as_tuple(function(*args))
-        if len(outputs) != len(expected) or not all(
-            fits(output, *wanted) for output, wanted in zip(outputs, expected, strict=True)
-        ):
+        outputs = contract.as_outputs(function(*args))
+        if len(outputs) != len(specs) or not all(map(_fits, outputs, specs)):
             raise KernelError(
                 f"{contract.name}: {impl} returned something other than what the contract states",
-                needs=", ".join(map(repr, call.outputs)) or "None",
+                needs=", ".join(map(repr, specs)) or "None",
                 found=", ".join(map(_show, outputs)) or "None",
             )
-        taken = [args[index] for index in contract.tensors if args[index] is not None]
-        for output in outputs:
-            taken.append(_standalone(output, taken))
-        return as_result(taken[len(taken) - len(outputs) :])
+        taken, results = [tensor for _, tensor in contract.each_tensor(args)], []
+        for output, spec in zip(outputs, specs, strict=True):
+            if spec is not None:
+                output = _standalone(output, spec.strides, taken)
+                taken.append(output)
+            results.append(output)
+        return as_result(results)
 
     return run
 
 
-def _standalone(output: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor:
+def _fits(output: Any, spec: Tensor | None) -> bool:
+    if spec is None:
+        return output is None
+    if not isinstance(output, torch.Tensor) or output.dtype != TORCH_DTYPES[spec.dtype]:
+        return False
+    if spec.bounded and output.ndim > 0:
+        return output.shape[1:] == spec.shape[1:] and len(output) <= spec.shape[0]
+    return output.shape == spec.shape
+
+
+def _standalone(
+    output: torch.Tensor, strides: tuple[int, ...] | None, others: list[torch.Tensor]
+) -> torch.Tensor:
     if (
-        not output.is_contiguous()
+        not (output.is_contiguous() if strides is None else output.stride() == strides)
         or output.storage_offset()
         or output.is_neg()
         or output.is_conj()
         or any(compat.shares_memory(output, other) for other in others)
     ):
-        return _fresh_copy(output)
+        strides = dense_strides(output.shape) if strides is None else strides
+        return output.new_empty_strided(output.shape, strides).copy_(output.detach())
     # Autograd would forbid later in-place edits of a view.
     return output.detach() if compat.may_be_view(output) else output
 
@@ -97,4 +98,4 @@ def _standalone(output: torch.Tensor, others: list[torch.Tensor]) -> torch.Tenso
 def _show(output: Any) -> str:
     if isinstance(output, torch.Tensor):
         return repr(Tensor(tuple(output.shape), own_dtype(output.dtype)))
-    return type(output).__name__
+    return "None" if output is None else type(output).__name__

@@ -16,6 +16,8 @@ _TYPES = {
     Kind.STRING: "str",
     Kind.INTS: "SymInt[]",
     Kind.DTYPE: "ScalarType",
+    Kind.FLOATS: "float[]",
+    Kind.TENSORS: "Tensor",
 }
 _Namespace = type(torch.ops.aten)
 _KEPT_NAMESPACES = ("prim",)
@@ -32,8 +34,11 @@ def schema(contract: Contract, name: str) -> str:
         default = ("None" if stand_in else _default(parameter)) if defaulted else None
         defaulted = default is not None
         kind = _TYPES[parameter.kind] + f"(a{index}!)" * parameter.overwritten
+        kind += "[]" * (parameter.kind is Kind.TENSORS)
         kind += "?" * (parameter.optional or stand_in)
         declared.append(f"{kind} {names[index]}" + f"={default}" * defaulted)
+    # An absent output is an undefined Tensor, as in ATen: torch.compile refuses `Tensor?` from an
+    # operator that overwrites an argument.
     returns = ", ".join(["Tensor"] * len(contract.outputs))
     returns = returns if len(contract.outputs) == 1 else f"({returns})"
     return f"{name}({', '.join(reversed(declared))}) -> {returns}"
@@ -42,7 +47,7 @@ def schema(contract: Contract, name: str) -> str:
 def has_stand_in(parameter: Parameter) -> bool:
     """Whether the schema says None for a default that it cannot spell, such as infinity."""
     spellable = parameter.default is NO_DEFAULT or _default(parameter) is not None
-    return not (spellable or parameter.optional)
+    return not (spellable or parameter.optional or parameter.drawn)
 
 
 def free_name(package: str, name: str) -> tuple[str, str]:
@@ -86,13 +91,14 @@ def _is_name(word: str) -> bool:
 
 def _default(parameter: Parameter) -> str | None:
     """None if there is none, or if the schema language cannot spell it."""
-    if parameter.default is NO_DEFAULT:
+    if parameter.default is NO_DEFAULT or parameter.drawn:
         return None
     value = parameter.plain(parameter.default)
     if isinstance(value, DType):
         return None
     if isinstance(value, str):
         return f'"{value}"' if value.isascii() and value.isidentifier() else None
-    if isinstance(value, float) and not (value == 0 or 1e-300 < abs(value) < 1e300):
-        return None
+    for number in value if isinstance(value, list) else [value]:
+        if isinstance(number, float) and not (number == 0 or 1e-300 < abs(number) < 1e300):
+            return None
     return repr(value)

@@ -13,25 +13,24 @@ from opforge.errors import ArgumentError
 from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.calls import common_device
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype, own_value
-from opforge.frameworks.torch.runners import as_result, as_tuple
+from opforge.frameworks.torch.runners import as_result
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def check(contract: Contract, args: Sequence[Any]) -> tuple[Tensor, ...]:
+def check(contract: Contract, args: Sequence[Any]) -> tuple[Any, ...]:
     """Run the contract on tensors that may have symbolic sizes and no memory."""
     common_device(contract, args)
-    values = [
-        Tensor(SymbolicShape(arg.shape), own_dtype(arg.dtype))
-        if isinstance(arg, torch.Tensor)
-        else own_value(arg)
-        for arg in args
-    ]
+    values = contract.map_tensors(_described, list(map(own_value, args)))
     token = symbolic_check.set(_can_hold)
     try:
         return contract.infer(values)
     finally:
         symbolic_check.reset(token)
+
+
+def _described(tensor: torch.Tensor) -> Tensor:
+    return Tensor(SymbolicShape(tensor.shape), own_dtype(tensor.dtype), strides=tensor.stride())
 
 
 def _can_hold(condition: Any) -> bool:
@@ -45,15 +44,19 @@ def _can_hold(condition: Any) -> bool:
 
 
 def fake(contract: Contract, args: Sequence[Any]) -> Any:
-    outputs = []
-    for output in check(contract, args):
-        shape = list(output.shape)
+    leading = contract.leading_tensor(args)
+
+    def empty(output: Tensor) -> Any:
+        shape, dtype = list(output.shape), TORCH_DTYPES[output.dtype]
+        if output.strides is not None:
+            return leading.new_empty_strided(shape, output.strides, dtype=dtype)
         if output.bounded:
             length = torch.library.get_ctx().new_dynamic_size()
             compat.check(length <= shape[0])
             shape[0] = length
-        outputs.append(args[contract.leading].new_empty(shape, dtype=TORCH_DTYPES[output.dtype]))
-    return as_result(outputs)
+        return leading.new_empty(shape, dtype=dtype)
+
+    return as_result([output and empty(output) for output in check(contract, args)])
 
 
 def vmap(
@@ -64,49 +67,57 @@ def vmap(
     args: Sequence[Any],
 ) -> tuple[Any, Any]:
     """One call for each slice: a contract says nothing of which axes are independent."""
-    dims = {index: dim for index, dim in enumerate(in_dims) if isinstance(dim, int)}
+    padded = [*in_dims, *[None] * (len(args) - len(in_dims))]
+    dims = [
+        (index, dim)
+        for index in contract.holders
+        if args[index] is not None
+        for dim in (padded[index] if index in contract.lists else [padded[index]])
+    ]
     if contract.bounded:
         raise ArgumentError(
             f"{contract.name}: vmap cannot stack outputs whose size depends on data"
         )
-    for index in contract.overwritten:
-        if args[index] is not None and index not in dims:
+    for index, dim in dims:
+        if index in contract.overwritten and dim is None:
             name = contract.names[index]
             raise ArgumentError(f"{contract.name}: {name} is overwritten, so vmap must map over it")
 
     def mapped(take: Callable[[torch.Tensor, int], torch.Tensor]) -> list[Any]:
-        return [take(arg, dims[i]) if i in dims else arg for i, arg in enumerate(args)]
+        left = (dim for _, dim in dims)
+        return contract.map_tensors(
+            lambda tensor: tensor if (dim := next(left)) is None else take(tensor, dim), args
+        )
 
     if batch_size == 0:
         slices = mapped(lambda arg, dim: arg.new_empty(arg.shape[:dim] + arg.shape[dim + 1 :]))
-        stacked = [out.new_empty(0, *out.shape) for out in as_tuple(fake(contract, slices))]
+        outputs = contract.as_outputs(fake(contract, slices))
+        stacked = [None if out is None else out.new_empty(0, *out.shape) for out in outputs]
     else:
         picks = (functools.partial(torch.select, index=item) for item in range(batch_size))
-        results = [as_tuple(op(*mapped(pick))) for pick in picks]
-        stacked = [torch.stack(column) for column in zip(*results, strict=True)]
-    return as_result(stacked), as_result([0] * len(stacked))
+        columns = zip(*[contract.as_outputs(op(*mapped(pick))) for pick in picks], strict=True)
+        stacked = [None if column[0] is None else torch.stack(column) for column in columns]
+    return as_result(stacked), as_result([None if out is None else 0 for out in stacked])
 
 
 def autocast(contract: Contract, args: Sequence[Any]) -> list[Any]:
     """Cast the tensors that share a dtype. As in PyTorch, float64 is left alone."""
     values = list(args)
-    shared = [index for index in contract.shared if args[index] is not None]
-    dtypes = [args[index].dtype for index in shared]
+    shared = list(contract.each_tensor(args, contract.shared))
+    dtypes = [tensor.dtype for _, tensor in shared]
     if contract.autocast == "none" or not shared or not all(d in _CASTABLE for d in dtypes):
         return values
-    if overwritten := [index for index in shared if index in contract.overwritten]:
-        target = args[overwritten[0]].dtype
+    if overwritten := [tensor for index, tensor in shared if index in contract.overwritten]:
+        target = overwritten[0].dtype
     elif contract.autocast == "promote":
         target = functools.reduce(torch.promote_types, dtypes)
     elif contract.autocast == "lower":
-        target = torch.get_autocast_dtype(args[contract.leading].device.type)
+        target = torch.get_autocast_dtype(contract.leading_tensor(args).device.type)
     else:
         target = torch.float32
     if own_dtype(target) not in contract.dtypes:
         if own_dtype(torch.float32) not in contract.dtypes:
             return values
         target = torch.float32
-    for index in shared:
-        if index not in overwritten:
-            values[index] = args[index].to(target)
-    return values
+    read = [index for index in contract.shared if index not in contract.overwritten]
+    return contract.map_tensors(lambda tensor: tensor.to(target), args, read)
