@@ -107,7 +107,7 @@ def test_every_cpu_kernel_of_the_library_matches_its_reference(tmp_path):
 
     recorded = []
     for folder in open_library().operators.values():
-        if folder.source(platforms.get("cpu")):
+        if folder.source(platforms.get("cpu")) and not folder.contract.lists:
             contract = folder.contract
             dtype = opforge.float32 if opforge.float32 in contract.dtypes else contract.dtypes[0]
             made = make_cases(contract, contract.sample_cases(), dtype, torch.device("cpu"))

@@ -13,6 +13,7 @@ from opforge.errors import Unavailable
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype
 from opforge.quality.cases import make_cases
+from opforge.quality.lists import argument_of, items
 from opforge.quality.oracle import Oracle
 from support import run
 from support.sdks import NATIVE
@@ -51,14 +52,14 @@ def wrong_answers(folder, host, library, scratch):
     run(*host, library, *(call.path for call in calls))
 
     problems, accepted = [], 0
-    written = [contract.names[index] for index in contract.overwritten]
+    written = {*contract.outputs, *(contract.names[index] for index in contract.overwritten)}
     for case, call in zip(cases, calls, strict=True):
         status, message, got = call.read()
         if status != OK:
             problems += [] if status == DECLINED else [f"{case.label}: status {status}: {message}"]
             continue
         accepted += 1
-        results = {name: got[name] for name in got if name in contract.outputs or name in written}
+        results = {name: got[name] for name in got if argument_of(name) in written}
         if problem := Oracle(contract, reference, case).wrong_output(results):
             problems.append(f"{case.label}: {problem}")
     return problems if accepted else [*problems, "it ran no sample"]
@@ -70,10 +71,10 @@ class SavedCall:
     def __init__(self, contract, args, path):
         self.contract, self.path, self.tensors = contract, path, {}
         outputs = [
-            torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
+            spec and torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
             for spec in describe_call(contract, args)[0].outputs
         ] + [torch.empty(1, dtype=torch.int64) for _ in contract.sizes]
-        for output in outputs:
+        for output in filter(torch.is_tensor, outputs):
             _bytes(output).fill_(0xFF)
         names = (*contract.names, *contract.outputs, *contract.sizes)
         kinds = [each.kind for each in contract.parameters] + [Kind.TENSOR] * len(outputs)
@@ -104,17 +105,22 @@ class SavedCall:
     def _integers(self, values):
         return self._append(struct.pack(f"<{len(values)}q", *values))
 
+    def _tensor(self, name, value):
+        value, dtype = value.contiguous(), own_dtype(value.dtype)
+        start = self._append(_bytes(value).numpy().tobytes() + GUARD)
+        self.tensors[name] = (start, value)
+        layout = (self._integers(value.shape), self._integers(value.stride()))
+        return TENSOR.pack(start, 1, 0, value.ndim, dtype.code, dtype.bits, 1, *layout, 0)
+
     def _value(self, name, kind, value):
         if value is None:
             return bytes(VALUE.size)
         length = 0
         if kind is Kind.TENSOR:
-            value, dtype = value.contiguous(), own_dtype(value.dtype)
-            start = self._append(_bytes(value).numpy().tobytes() + GUARD)
-            self.tensors[name] = (start, value)
-            layout = (self._integers(value.shape), self._integers(value.stride()))
-            described = TENSOR.pack(start, 1, 0, value.ndim, dtype.code, dtype.bits, 1, *layout, 0)
-            value = self._append(described)
+            value = self._append(self._tensor(name, value))
+        elif kind is Kind.TENSORS:
+            described = [self._tensor(*item) for item in items(name, value).items()]
+            length, value = len(value), self._append(b"".join(described))
         elif kind is Kind.STRING:
             length, value = len(value.encode()), self._append(value.encode() + b"\0")
         elif kind is Kind.INTS:

@@ -4,6 +4,7 @@ import torch
 
 from opforge.project.model import open_library
 from opforge.quality.cases import make_cases
+from opforge.quality.lists import tensors_in
 
 LIBRARY = open_library()
 
@@ -12,8 +13,8 @@ def cases(name, dtype, device="cpu"):
     """An operator's samples as real arguments, the smallest first. Empty ones are left out."""
     contract = LIBRARY.operators[name].contract
     made = make_cases(contract, contract.sample_cases(), dtype, torch.device(device))
-    return sorted((case for case in made if case.args[contract.leading].numel()), key=size)
+    return sorted((case for case in made if contract.leading_tensor(case.args).numel()), key=size)
 
 
 def size(case):
-    return sum(each.numel() for each in case.args if torch.is_tensor(each))
+    return sum(each.numel() for each in tensors_in(case.args))

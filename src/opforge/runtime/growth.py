@@ -14,6 +14,7 @@ from opforge.contract.signature import NO_DEFAULT
 from opforge.project.model import LIBRARY_ROOT, OperatorFolder
 
 _FIRST_RELEASED = {
+    "adamw": 11,
     "add_rms_norm": 4,
     "add_rms_norm_backward": 5,
     "all_gather_matmul": 5,
@@ -43,6 +44,8 @@ _FIRST_RELEASED = {
     "moe_topk_backward": 4,
     "moe_unpermute": 3,
     "moe_unpermute_backward": 4,
+    "multi_tensor_l2norm": 2,
+    "multi_tensor_scale": 3,
     "paged_attention": 6,
     "rms_norm": 3,
     "rms_norm_backward": 4,

@@ -36,12 +36,15 @@ static void relocate(Call* call) {
   for (OpforgeValue* value = call->values; value < call->values + call->count; ++value) {
     if (value->kind == OPFORGE_STRING) value->as.text = at(call, value->as.text);
     if (value->kind == OPFORGE_INTS) value->as.integers = at(call, value->as.integers);
-    if (value->kind == OPFORGE_TENSOR) {
-      OpforgeTensor* tensor = at(call, value->as.tensor);
-      tensor->data = at(call, tensor->data);
-      tensor->shape = at(call, tensor->shape);
-      tensor->strides = at(call, tensor->strides);
-      value->as.tensor = tensor;
+    if (value->kind == OPFORGE_TENSOR || value->kind == OPFORGE_TENSORS) {
+      OpforgeTensor* first = at(call, value->as.tensor);
+      const int64_t count = value->kind == OPFORGE_TENSORS ? value->length : 1;
+      for (OpforgeTensor* tensor = first; tensor < first + count; ++tensor) {
+        tensor->data = at(call, tensor->data);
+        tensor->shape = at(call, tensor->shape);
+        tensor->strides = at(call, tensor->strides);
+      }
+      value->as.tensor = first;
     }
   }
 }

@@ -1,0 +1,7 @@
+"""Other implementations, for opforge bench."""
+
+import torch
+
+
+def builtin(tensors: list[torch.Tensor], scale: torch.Tensor, found_inf: None) -> None:
+    torch._foreach_mul_(tensors, scale)
