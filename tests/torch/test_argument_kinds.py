@@ -7,11 +7,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import opforge
+from opforge import platforms
 from opforge.project.model import open_project
 from opforge.quality.subject import subjects
 from opforge.quality.verify import verify
-from support import edit, write
+from support import TOOLS, edit, write
 from support.docs import fences
+from support.foreign import build_kernel
 from support.verifying import add_operator, failures
 
 PAGE = {info[1]: text for info, text in fences("docs/arguments.md") if info[1:]}
@@ -213,6 +215,52 @@ def test_an_output_keeps_the_memory_format_whatever_runs(ops, prefer, y_format):
         assert ops.add_relu(x[..., ::2], y[..., ::2]).stride() == (36, 1, 9, 3)
 
 
+def test_a_plan_that_asks_for_impossible_copies_fails(tmp_path):
+    contract = "@operator(dtypes=[float32])\ndef f(x: Tensor, model: Tensor) -> Tensor: return x"
+    kernel = """
+        #include "op.h"
+        struct Undecided {
+          static constexpr bool strided = true;
+          Status plan(const Args& args, Plan& plan) {
+            return args.x.contiguous() ? plan.copy_like(args.x, args.model) : plan.copy(args.x);
+          }
+          Status launch(const Args&, const Context&) const { return ok; }
+        };
+        OPFORGE_KERNEL(Undecided)
+    """
+    add_operator(tmp_path, "f", contract, "")
+    f = opforge.load(write(tmp_path, {"src/small/f/cpu.cc": kernel})).f
+
+    with pytest.raises(opforge.Error, match="keeps asking for copies"):
+        f(image(), image())
+    with pytest.raises(opforge.Error, match="as many axes as the copy"):
+        f(image(), torch.ones(3))
+
+
+def test_state_lists_and_an_absent_output_compile_together(tmp_path):
+    contract = """
+        @operator(dtypes=[float32])
+        def f(x: Tensor, sums: Overwritten[list[Tensor]] | None) -> tuple[Tensor, Tensor | None]:
+            return x.like(), x.like() if sums is None else None
+    """
+    reference = """
+        def f(x, sums):
+            for total in sums or ():
+                total.add_(x.detach())
+            return (x * sums[0], None) if sums else (x * 2, x * 3)
+    """
+    f = opforge.load(add_operator(tmp_path, "f", contract, reference)).f
+    both = torch.compile(
+        lambda x, sums: f(x, sums) + f(x, None), backend="aot_eager", fullgraph=True
+    )
+    x, sums = torch.tensor(3.0, requires_grad=True), [torch.tensor(1.0), torch.tensor(2.0)]
+
+    first, nothing, second, third = both(x, sums)
+
+    assert (first, nothing, second, third, sums) == (12, None, 6, 9, [4, 5])
+    assert torch.autograd.grad(first + second + third, x)[0] == 9
+
+
 def test_a_kernel_that_takes_no_strides_still_gives_a_permuted_output(tmp_path):
     contract = """
         @operator(dtypes=[float32], permuted="out")
@@ -268,6 +316,15 @@ def test_philox_gives_the_published_numbers():
     assert (zeros * 2**24).long().tolist() == [0x6627E8, 0xE169C5, 0xBC57AC, 0x9B00DB]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("platform", "arch"), [("cuda", "sm_90"), ("rocm", "gfx942")])
+def test_philox_compiles_for_gpus(project, platform, arch, monkeypatch):
+    monkeypatch.setenv("ROCM_HOME", str(TOOLS / "rocm"))
+    folder = open_project(project).operator("dropout")
+
+    assert build_kernel(folder, platforms.get(platform), [arch]).is_file()
+
+
 def test_random_numbers_follow_the_generator(ops, device):
     x = torch.ones(4096, device=device)
 
@@ -308,6 +365,36 @@ def test_each_replay_of_a_graph_draws_what_an_eager_call_would(ops):
 
     close(replayed, eager)
     assert not torch.equal(replayed[0], replayed[1])
+
+
+def test_asking_what_would_run_leaves_the_generator_alone(ops, device):
+    x = torch.ones(4, device=device)
+    torch.manual_seed(1)
+    expected = torch.rand(4, device=device)
+    torch.manual_seed(1)
+
+    assert opforge.which(ops.dropout, x, 0.5).impl == f"vendor.{device}"
+    close(torch.rand(4, device=device), expected)
+
+
+def test_autocast_and_torch_func_reach_into_a_list(ops):
+    x, y = torch.randn(3), torch.randn(3).bfloat16()
+
+    with torch.autocast("cpu"):
+        close(ops.blend([x, y], [1.0, 2.0]), x + 2 * y.float())
+    close(torch.func.grad(lambda x: ops.blend([x, x], [1.0, 2.0]).sum())(x), torch.full((3,), 3.0))
+    close(torch.func.jvp(lambda x: ops.blend([x, x], [1.0, 2.0]), (x,), (x,))[1], 3 * x)
+
+
+def test_an_exported_program_draws_its_own_seeds(ops):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return ops.row_max(ops.dropout(ops.blend([x, x], [1.0, 2.0]), 0.5))[0]
+
+    x = torch.ones(256, 1)
+    program = torch.export.export(Model(), (x,)).module()
+
+    assert set(program(x).tolist()) == {0, 6} and not torch.equal(program(x), program(x))
 
 
 def test_vmap(ops):

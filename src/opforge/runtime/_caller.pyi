@@ -40,8 +40,8 @@ def host(
 class Plan:
     """An accepted plan. Its state is released when the last reference goes."""
 
-    def needs(self) -> tuple[int, bytes]:
-        """The workspace's size, and for each tensor, outputs too, whether a copy stands in."""
+    def needs(self) -> tuple[int, list[tuple[int, ...] | None]]:
+        """The workspace's size, and for each tensor, outputs too, the strides of any copy of it."""
 
     def bind(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 from opforge.contract import Contract, Tensor, dtypes, int64, uint8
 from opforge.errors import ArgumentError, Error, KernelError
 from opforge.runtime import _caller
-from opforge.runtime.adapter import Call, Planned, View, fresh
+from opforge.runtime.adapter import Call, Planned, View, dense_strides, fresh
 from opforge.runtime.kernel import parameter_kinds
 
 _VIEWS = _caller.host(
@@ -52,17 +52,18 @@ def make_plan(
     if isinstance(plan, str):
         return plan or "declined without a reason"
 
-    workspace_bytes, is_copied = plan.needs()
+    workspace_bytes, layouts = plan.needs()
     allocated: list[View] = [*filter(None, outputs)]
-    flags, copies = iter(is_copied), []
+    left, copies = iter(layouts), []
 
     def as_seen(view: View) -> Any:
-        if next(flags):
-            copies.append(view := fresh(view))
+        if (strides := next(left)) is not None:
+            permuted = strides != dense_strides(view.shape)
+            copies.append(view := fresh(view, strides if permuted else None))
         return view
 
     values = call.values
-    if any(is_copied):
+    if any(strides is not None for strides in layouts):
         values = contract.map_tensors(as_seen, values)
         for view in allocated:
             as_seen(view)

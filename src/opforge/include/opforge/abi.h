@@ -105,9 +105,10 @@ typedef struct OpforgeContext {
 /* The host zeroes this and sets size; plan fills in the rest. */
 typedef struct OpforgePlan {
   uint32_t size;
-  uint32_t reserved;
+  /* With COPY: 0, or 1 + the index of a tensor whose order of axes the copies are to have. */
+  uint32_t copy_like;
   uint64_t workspace_bytes;
-  uint64_t copy_mask; /* With COPY: bit i asks to plan again with value i made contiguous. */
+  uint64_t copy_mask; /* With COPY: bit i asks to plan again with a dense copy of value i. */
   void* state;        /* With OK: handed to each launch, then once to release. */
 } OpforgePlan;
 

@@ -89,8 +89,15 @@ class Plan : public Phase {
     return copy_value(list.index());
   }
 
+  // The same, but with the axes in the memory order of another tensor's, such as channels-last.
+  Status copy_like(const Input& tensor, const Input& model) {
+    return copy_value(tensor.index(), model.index() + 1);
+  }
+
  private:
-  Status copy_value(int index) {
+  Status copy_value(int index, uint32_t like = 0) {
+    if (plan_->copy_like != like) plan_->copy_mask = 0;  // One answer names one order.
+    plan_->copy_like = like;
     plan_->copy_mask |= uint64_t{1} << index;
     return {OPFORGE_COPY};
   }

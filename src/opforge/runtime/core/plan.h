@@ -48,10 +48,12 @@ struct Slot {
     }
   }
 
-  // Has the kernel see a fresh contiguous copy. False if that would change nothing.
-  bool copy() {
-    if (alignment >= fresh_alignment && strides == dense()) return false;
-    strides = dense();
+  // Has the kernel see a fresh copy: contiguous, or with its axes in the order of a model's.
+  // False if that would change nothing.
+  bool copy(const Slot* model = nullptr) {
+    const std::vector<int64_t> wanted = model ? dense_in(model->dim_order()) : dense();
+    if (alignment >= fresh_alignment && strides == wanted) return false;
+    strides = wanted;
     alignment = fresh_alignment;
     return copied = true;
   }
@@ -61,6 +63,31 @@ struct Slot {
     std::vector<int64_t> steps(shape.size());
     dense_strides(shape.data(), shape.size(), steps.data());
     return steps;
+  }
+
+  std::vector<int64_t> dense_in(const std::vector<size_t>& order) const {
+    std::vector<int64_t> steps(shape.size());
+    int64_t step = 1;
+    for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+      steps[*axis] = step;
+      step *= std::max<int64_t>(shape[*axis], 1);
+    }
+    return steps;
+  }
+
+  // As a contract's Tensor.dim_order is: an axis with no place in memory stays where it is.
+  std::vector<size_t> dim_order() const {
+    const auto is_placed = [&](size_t axis) { return shape[axis] != 1 && strides[axis] != 0; };
+    std::vector<size_t> placed, order;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (is_placed(axis)) placed.push_back(axis);
+    }
+    std::stable_sort(placed.begin(), placed.end(),
+                     [&](size_t one, size_t other) { return strides[one] > strides[other]; });
+    for (size_t axis = 0, next = 0; axis < shape.size(); ++axis) {
+      order.push_back(is_placed(axis) ? placed[next++] : axis);
+    }
+    return order;
   }
 };
 
@@ -76,7 +103,7 @@ class Plan : public std::enable_shared_from_this<Plan> {
     const std::shared_ptr<Plan> plan(new Plan(std::move(operation), call));
     plan->copy(copies);
     const OpforgeKernel* kernel = plan->operation.kernel;
-    while (kernel && kernel->plan) {
+    for (int round = 0; kernel && kernel->plan; ++round) {
       Frame frame;
       plan->describe(call, frame, true);
       frame.context.use({threads});
@@ -89,7 +116,10 @@ class Plan : public std::enable_shared_from_this<Plan> {
       reason = frame.context.text;
       if (status == OPFORGE_DECLINED) return nullptr;
       if (status != OPFORGE_COPY) throw plan->operation.failure("plan", reason);
-      if (!plan->copy(answer.copy_mask)) {
+      if (round == 2 * OPFORGE_MAX_ARGUMENTS) {
+        throw plan->operation.failure("plan", "it keeps asking for copies in different orders");
+      }
+      if (!plan->copy(answer.copy_mask, answer.copy_like)) {
         throw plan->operation.failure("plan",
                                       "it asked for a copy of what is a fresh tensor already");
       }
@@ -157,9 +187,17 @@ class Plan : public std::enable_shared_from_this<Plan> {
     }
   }
 
-  bool copy(uint64_t mask) {
+  bool copy(uint64_t mask, uint32_t like = 0) {
+    const bool known = like && like <= values_.size() && values_[like - 1].kind == OPFORGE_TENSOR;
+    const Slot* model = known ? &slots_[first_slot(like - 1)] : nullptr;
     bool changed = false;
-    for (Slot& slot : slots_) changed |= (mask >> slot.value & 1) && slot.copy();
+    for (Slot& slot : slots_) {
+      if (!(mask >> slot.value & 1)) continue;
+      if (like && !(model && model->shape.size() == slot.shape.size())) {
+        throw operation.failure("plan", "copy_like needs one tensor with as many axes as the copy");
+      }
+      changed |= slot.copy(model);
+    }
     copies_ |= changed;
     return changed;
   }

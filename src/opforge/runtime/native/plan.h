@@ -179,10 +179,16 @@ inline Ref plan_bind(PyObject* self, PyObject* args) {
 
 inline Ref plan_needs(PyObject* self, PyObject* const*, Py_ssize_t) {
   const engine::Plan& core = *Object<Plan>::of(self).core;
-  std::string copied;
-  for (const engine::Slot& slot : core.slots()) copied.push_back(slot.copied);
-  const Ref flags = checked(PyBytes_FromStringAndSize(copied.data(), copied.size()));
-  return checked(Py_BuildValue("KO", core.workspace_bytes(), flags.get()));
+  const Ref copies = checked(PyList_New(0));
+  for (const engine::Slot& slot : core.slots()) {
+    const Ref strides = slot.copied ? checked(PyTuple_New(slot.strides.size())) : Ref::to(Py_None);
+    for (size_t axis = 0; slot.copied && axis < slot.strides.size(); ++axis) {
+      PyTuple_SetItem(strides.get(), axis,
+                      checked(PyLong_FromLongLong(slot.strides[axis])).release());
+    }
+    if (PyList_Append(copies.get(), strides.get()) < 0) throw Raised();
+  }
+  return checked(Py_BuildValue("KO", core.workspace_bytes(), copies.get()));
 }
 
 inline PyMethodDef plan_methods[] = {method<plan_launch>("launch"),
