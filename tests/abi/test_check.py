@@ -319,3 +319,15 @@ def test_a_noexec_mount_is_named_by_check_and_by_explain(tmp_path, dep):
     printed = on_noexec_mount(tmp_path / "mount", script, dep).stdout
     assert f"noexec-mount: libdep.so is on {tmp_path}/mount, which is mounted noexec" in printed
     assert "1. noexec-mount" in printed
+
+
+@pytest.mark.slow
+def test_a_cache_on_a_noexec_mount_is_named_by_doctor_and_by_a_call(tmp_path):
+    script = """
+        export OPFORGE_CACHE_DIR="$PWD/cache"
+        "$PYTHON" -m opforge doctor
+        "$PYTHON" -c 'import torch, opforge.ops; opforge.ops.swiglu(torch.ones(4), torch.ones(4))'
+    """
+    done = on_noexec_mount(tmp_path / "mount", script)
+    assert f"cannot load: {tmp_path}/mount is mounted noexec" in done.stdout
+    assert f"found: {tmp_path}/mount is mounted noexec" in done.stderr

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from opforge import platforms
+from opforge.binaries.mounts import noexec_mount
 from opforge.diagnose import doctor_frameworks
 from opforge.errors import Unavailable
+from opforge.folders import cache_root
 from opforge.platforms import Device, Finding, Platform, Survey
 from opforge.platforms.tools import ToolFailure, banner
 
@@ -57,7 +59,14 @@ def examine() -> Report:
         for name, reason in platforms.broken().items()
     ]
     reports = [each.report(torch, versions) for each in checkups]
-    return Report(reports, versions, [*doctor_frameworks.conflicts(versions), *broken])
+    return Report(reports, versions, [*_cache(), *doctor_frameworks.conflicts(versions), *broken])
+
+
+def _cache() -> Iterator[Finding]:
+    if mount := noexec_mount(cache_root()):
+        summary = f"kernels built in {cache_root()} cannot load: {mount} is mounted noexec"
+        fix = "set OPFORGE_CACHE_DIR to a folder on another file system"
+        yield Finding("error", "cache-noexec", summary, fix)
 
 
 class _Checkup:

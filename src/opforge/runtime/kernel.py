@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from opforge.binaries.mounts import noexec_mount
 from opforge.contract import Contract
 from opforge.errors import BuildError
 from opforge.runtime import growth
@@ -51,6 +52,9 @@ def load_kernel(path: Path, contract: Contract) -> Kernel:
     try:
         entry = ctypes.CDLL(str(path), os.RTLD_NOW | os.RTLD_LOCAL).opforge_kernel
     except OSError as error:
+        if mount := noexec_mount(path):
+            fix = "move it to another file system; for opforge's cache, set OPFORGE_CACHE_DIR"
+            raise BuildError(refusal, found=f"{mount} is mounted noexec", fix=fix) from None
         raise BuildError(refusal, found=str(error), fix=f"opforge abi check {path}") from None
     except AttributeError:
         raise BuildError(
