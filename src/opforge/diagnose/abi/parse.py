@@ -395,13 +395,14 @@ def _merged(declarations: list[Declaration]) -> list[Declaration]:
         if found.kind == "generated" and found.name in names:
             continue
         key = (found.name, found.parameters, found.qualifiers, found.type)
-        if (first := merged.get((*key, found.template))) is None:
+        identity = (*key, found.template)
+        if (first := merged.get(identity)) is None:
             is_static_member = found.kind == "variable" and found.scope.partition("<")[0] in classes
             if "outside" not in found.flags and not is_static_member:
-                merged[(*key, found.template)] = found
+                merged[identity] = found
         elif found.kind in CALLABLES and found.body:
             body = f"{first.body} {found.body}".strip()
-            merged[(*key, found.template)] = first._replace(body=body)
+            merged[identity] = first._replace(body=body)
     return list(merged.values())
 
 
