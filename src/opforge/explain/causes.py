@@ -119,7 +119,8 @@ class Causes:
             if match and match.rule.warns and not self._warning:
                 self._warning = Group.starting_with(diagnostic, match).add(diagnostic)
             return None
-        if severity is Severity.PLAIN and match is None and not diagnostic.last_words:
+        unmarked = severity is Severity.PLAIN and match is None
+        if unmarked and (self._groups or not diagnostic.last_words):
             return None
         self._marked |= severity is Severity.ERROR and not diagnostic.line.endswith("not found")
         unit = self._unit(diagnostic)

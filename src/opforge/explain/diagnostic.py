@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from opforge.explain.lines import read_line
-from opforge.explain.scan import Window, of_job
+from opforge.explain.scan import UV_REASON, Window, of_job
 
 MAX_MESSAGE = 1500
 """Patterns see this many characters of a message."""
@@ -113,7 +113,7 @@ _ECHO = _any(
     r"CRITICAL: Could not load any|Reason: builder failed",
     r"Call to `.*` failed|The build backend returned",
     r"ptxas fatal +: Ptx assembly aborted|.{0,100}: Waiting for unfinished",
-    r"\*\*\* CMake \w+ failed|ERROR conda|Failed to build ",
+    r"\*\*\* CMake \w+ failed|ERROR conda|Failed to (?:download and )?build ",
 )
 _WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
 _TROUBLE = re.compile(
@@ -141,7 +141,7 @@ class Diagnostic:
 
     def __init__(self, window: Window, start: int, end: int, *, raised: bool = False) -> None:
         self._window, self._start, self._end = window, start, end
-        self._raised = raised
+        self._raised = raised or UV_REASON in window.text[start:end]
         self.job, text, self._mild = read_line(window.text[start:end])
         self.line = text.strip()
         self._indent = _indent(text)

@@ -19,7 +19,9 @@ _ALARMS = (
     *(b"require", b"compatible", b"compiled with", b"please ", b"missing "),
     *(b" too ", b"unknown ", b"disk space", b"[err", b"traceback (", b"core dumped"),
 )
-_TRANSLATED_ALARMS = tuple(word.encode() for word in ("错误", "没有那个", "未定义", "找不到"))
+UV_REASON = "╰─▶".encode()
+"""uv puts this before the last of a chain of reasons."""
+_OTHER_ALARMS = (UV_REASON, *map(str.encode, ("错误", "没有那个", "未定义", "找不到")))
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Window:
         lower, stop = self.text.lower().replace(b"-werror", b"-w....."), self.end
         find, rfind = lower.find, lower.rfind
         spans: dict[int, tuple[int, int]] = {}
-        for word in _ALARMS if lower.isascii() else _ALARMS + _TRANSLATED_ALARMS:
+        for word in _ALARMS if lower.isascii() else _ALARMS + _OTHER_ALARMS:
             at = find(word, self.start, stop)
             while at >= 0:
                 end = find(b"\n", at)

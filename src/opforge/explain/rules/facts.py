@@ -154,12 +154,12 @@ FACTS: dict[str, Fact] = {
         r"(?i:(?:(?:failed|unable) to|cannot|could not|can't) (?:dl)?(?:load|open))"
         r"(?: [\w ]{0,24})?:? '?(?:\S{0,300}[\\/])?(lib[\w+-]+\.so[\d.]*\b|[\w+-]+\.dll)"
         r"(?!.*(?:undefined symbol|version '|: \S*lib\w+\.so))",
-        r"Could not locate ([\w+-]+\.dll)",
+        r"(?:Could not locate |which depends on ')([\w+-]+\.dll)",
         r"Could not (?:load (?:dynamic )?library|find module) '?(?:[^']{0,300}[\\/])?([\w.+-]*\w)",
         r"Error loading (?:shared library |')(?:[^']{0,300}[\\/])?([\w.+-]+)(?:: No such|' or one)",
         r"\b(lib[\w.+-]{1,100}\.so[\d.]*)(?: => not found|, needed by \S+ not found)",
         r"(?:Library|Unable to load any of) \{?(lib[\w.+-]+|[\w.+-]+\.dll)(?: is not found|,)",
-        r"\b(lib[\w+-]{1,60}\.so)\S{0,20} (?:not found in the system path|cannot found)",
+        r"\b(lib[\w+-]{1,60}\.so)\S{0,20} (?:not found in the system path|cannot found|missing)",
     ),
     "raw_symbol": _found_in(
         "message",
