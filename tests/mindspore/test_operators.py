@@ -126,4 +126,4 @@ def test_the_manuals_examples_run(tmp_path):
     cli("new", tmp_path / "myops")
     examples = docs.blocks("docs/mindspore.md", "python")
     done = script(tmp_path, "\n".join(examples))
-    assert done.stdout.splitlines() == ["(4, 64)", "(64,)", "[3. 3. 3.]"]
+    assert done.stdout.splitlines() == ["(4, 64)", "(64,)", "[3. 3. 3.]", "Float32"]

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import subprocess
 import sys
@@ -7,11 +8,12 @@ from pathlib import Path
 import mindspore as ms
 import numpy as np
 import pytest
-from modes import as_numpy, close, compiled_modes, every_mode, graph_mode, normal, run
+from modes import Network, as_numpy, close, compiled_modes, every_mode, graph_mode, normal, run
 
 import opforge
 import opforge.mindspore
-from opforge.runtime import registry
+from opforge.frameworks.mindspore import compat
+from opforge.runtime import _caller, registry
 
 TESTS = Path(__file__).resolve().parents[2]
 library = opforge.mindspore.load()
@@ -94,6 +96,69 @@ def test_shapes_and_dtypes_change_between_calls(mode):
         x, weight = normal(*shape), normal(shape[-1])
         tensors = [ms.Tensor(each).astype(dtype) for each in (x, weight)]
         close(run(mode, forward, *tensors), rms_norm(x, weight), tolerance)
+
+
+class Normed(ms.nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.dense = ms.nn.Dense(8, 8, weight_init=ms.Tensor(normal(8, 8)), has_bias=False)
+        self.weight = ms.Parameter(ms.Tensor(normal(8)), name="weight")
+
+    def construct(self, x):
+        return library.rms_norm(self.dense(x), self.weight, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("level", "mode"), [("O1", "eager"), ("O2", "eager"), ("O2", "graph"), ("auto", "eager")]
+)
+def test_mixed_precision_trains_a_float32_weight(level, mode):
+    x = normal(4, 8)
+    hidden = x @ normal(8, 8).T
+
+    with graph_mode() if mode == "graph" else contextlib.nullcontext():
+        network = ms.amp.auto_mixed_precision(Normed(), level)
+        weights = [each for each in network.trainable_params() if each.ndim == 1]
+        out, (gradient,) = as_numpy(ms.value_and_grad(network, None, weights)(ms.Tensor(x)))
+
+    assert gradient.dtype == np.float32
+    close(out, rms_norm(hidden, normal(8), 0.25), 1e-2)
+    close(gradient, rms_norm_gradients(hidden, normal(8), 1, 0.25)[1], 1e-2)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_float16_cell_casts_nothing_behind_the_contracts_back(mode):
+    def calls(x):
+        wide = x.astype(ms.float64)
+        return extras.affine(wide, wide, 0.1), typed.cast(x.astype(ms.float32), ms.float32)
+
+    x = np.float32([1, 2, 3])
+    with graph_mode() if mode == "graph" else contextlib.nullcontext():
+        affine, cast = as_numpy(Network(calls).to_float(ms.float16)(ms.Tensor(x)))
+
+    assert (affine == 0.1 * np.float64(x) + x).all() and (cast == x).all()
+
+
+def test_a_cast_that_could_not_be_prevented_is_an_error(monkeypatch):
+    monkeypatch.setattr(compat, "_precision", None)
+    network = Network(lambda x: extras.aligned_copy(x.astype(ms.float32))).to_float(ms.float16)
+
+    with pytest.raises(RuntimeError, match="has cast an argument since it was checked"):
+        as_numpy(network(ms.ops.ones(3)))
+
+
+def test_the_plan_cache_counts_and_bounds_its_calls():
+    capacity, inputs = opforge.cache_info().capacity, [ms.ops.ones(n) for n in range(1, 5)]
+    _caller.resize_cache(3)
+    try:
+        before = opforge.cache_info()
+        for x in (*inputs, inputs[-1]):
+            as_numpy(library.rms_norm(x, x))
+        after = opforge.cache_info()
+    finally:
+        _caller.resize_cache(capacity)
+
+    # An eager call is looked up when it is made, and again when MindSpore launches it.
+    assert after == (before.hits + 2, before.misses + 8, 3, 3)
 
 
 class OpenRows(ms.nn.Cell):

@@ -16,10 +16,15 @@ from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
 from opforge.errors import Error, suggestion
 from opforge.frameworks.mindspore import compat
-from opforge.frameworks.mindspore.calls import eager_values, graph_values, make_call
+from opforge.frameworks.mindspore.calls import (
+    eager_values,
+    graph_values,
+    make_call,
+    mixed_precision,
+)
 from opforge.frameworks.mindspore.eager import Eager
 from opforge.frameworks.mindspore.graph import Node
-from opforge.frameworks.mindspore.source import make_function
+from opforge.frameworks.mindspore.source import GLOBALS, make_function
 from opforge.project.model import Project
 from opforge.runtime import scope, selection
 from opforge.runtime.registry import Operator
@@ -40,6 +45,7 @@ def present(project: Project, operators: Mapping[str, Operator]) -> ModuleType:
         )
 
     vars(module).update(__getattr__=missing, __dir__=lambda: [*operators], __all__=[*operators])
+    vars(module).update(GLOBALS)
     for name, operator in operators.items():
         try:
             setattr(module, name, Binding(operator, module).function())
@@ -76,6 +82,8 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
             {f"{own}call": self, f"{own}assign": assign},
         )
         function.__doc__, function.__qualname__ = contract.function.__doc__, contract.name
+        # amp's rewrite copies a function's source, without its closure, if its module has a file.
+        function.__module__ = self._ops.__name__
         function._opforge_binding = self
         return function
 
@@ -83,7 +91,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         if not compat.jit_context():
             return self._run(*args)
         # jit(capture_mode="trace") records what runs, and needs an operator with a gradient.
-        return self._node(eager_values(self._contract, args))(*args)
+        return compat.uncast(self._node(eager_values(self._contract, args)), *args)
 
     def __infer__(self, *abstracts: Mapping[str, Any]) -> dict[str, Any]:
         function = self._node(graph_values(self._contract, abstracts))
@@ -93,6 +101,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         bound = inspect.signature(self._contract.function).bind(*args, **kwargs)
         bound.apply_defaults()
         values = eager_values(self._contract, list(bound.arguments.values()))
+        values, _ = mixed_precision(self._contract, values)
         call = make_call(values, self._contract.infer(values))
         return selection.explain(self._operator, call, scope.current.get().policy)
 

@@ -7,6 +7,7 @@ import mindspore as ms
 
 from opforge import platforms
 from opforge.contract import Contract, DType, Tensor, dtypes
+from opforge.contract.autocast import NARROW, casts
 from opforge.contract.signature import Kind, Parameter
 from opforge.errors import ArgumentError, Error
 from opforge.runtime.adapter import Call, Device, count_cores, fresh
@@ -55,6 +56,20 @@ def make_call(values: Sequence[Any], outputs: tuple[Tensor, ...]) -> Call:
     """MindSpore hands a custom operator contiguous tensors, and the bridge sees to alignment."""
     views = [fresh(value) if isinstance(value, Tensor) else value for value in values]
     return Call(views, outputs, host_device())
+
+
+def mixed_precision(contract: Contract, values: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+    """The values after any casts, and MindSpore's dtype for each argument that needs one.
+
+    MindSpore does not say whether amp is on. Its sign is a 16-bit tensor that meets another dtype.
+    """
+    lower = contract.leading_tensor(values).dtype
+    shared = (tensor.dtype for _, tensor in contract.each_tensor(values, contract.shared))
+    if lower not in NARROW or all(dtype == lower for dtype in shared):
+        return values, {}
+    target, indices = casts(contract, values, lambda tensor: tensor.dtype, lower)
+    cast = contract.map_tensors(lambda tensor: tensor.like(dtype=target), values, indices)
+    return cast, dict.fromkeys(indices, MINDSPORE_DTYPES[target])
 
 
 def eager_values(contract: Contract, args: Sequence[Any]) -> list[Any]:

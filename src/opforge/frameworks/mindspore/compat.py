@@ -3,6 +3,8 @@
 Nothing else in the package may use one.
 """
 
+import functools
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -13,8 +15,10 @@ from opforge.frameworks.private import PrivateNames
 private = PrivateNames(ms)
 _EXECUTOR = "mindspore.graph.api:_pynative_executor._executor"
 
-run = private(f"{_EXECUTOR}.run_op_async", lambda custom, name, inputs: custom(*inputs))
+_run = private(f"{_EXECUTOR}.run_op_async", lambda custom, name, inputs: custom(*inputs))
 """What calling a Custom comes to, less four Python frames."""
+_precision = private(f"{_EXECUTOR}.set_mixed_precision_type")
+_unset = private("mindspore._c_expression:MixedPrecisionType.NOTSET")
 requires_grad = private(f"{_EXECUTOR}.requires_grad")
 _function = private("mindspore.common._grad_function:_Function")
 _jit_context = private("mindspore.graph.jit_context:jit_context")
@@ -29,3 +33,20 @@ shape_and_dtype = attrgetter(
     "_shape" if private("Tensor._shape") else "shape",
     "_dtype" if private("Tensor._dtype") else "dtype",
 )
+
+
+def uncast(function: Callable[..., Any], *args: Any) -> Any:
+    """Inside a cell that `to_float` has marked, MindSpore casts a custom operator's inputs.
+
+    A script states their dtypes, so that must not happen. If it does, the launch raises.
+    """
+    if _precision is None or _unset is None:
+        return function(*args)
+    _precision(_unset, True)
+    try:
+        return function(*args)
+    finally:
+        _precision(_unset, False)
+
+
+run = functools.partial(uncast, _run)

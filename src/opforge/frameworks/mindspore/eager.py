@@ -17,6 +17,7 @@ from opforge.frameworks.mindspore.calls import (
     eager_values,
     make_call,
     mindspore_value,
+    mixed_precision,
 )
 from opforge.frameworks.mindspore.graph import Node
 from opforge.runtime import _caller, scope, script
@@ -51,15 +52,17 @@ class Eager(Site):
 
     def choose(self, *args: Any) -> Chosen:
         contract = self.contract
-        values = eager_values(contract, args)
+        given = eager_values(contract, args)
+        values, casts = mixed_precision(contract, given)
         call = make_call(values, contract.infer(values))
         native, _, record = self.select(call)
         if not compat.has_own_nodes:
-            return Chosen(self._as_in_a_graph(values), record)
+            return Chosen(self._as_in_a_graph(given), record)
         assert isinstance(native, Native)
         kernel = native.kernel(None)
         assert isinstance(kernel, Kernel)
-        return Chosen(_Runner(self, values, call.outputs, (native, kernel)).function(), record)
+        run = _Runner(self, values, call.outputs, (native, kernel)).function()
+        return Chosen(functools.partial(_after_casts, run, casts) if casts else run, record)
 
     def irregular(self, *args: Any) -> Any:
         pairs = zip(args, eager_values(self.contract, args), strict=True)
@@ -69,7 +72,8 @@ class Eager(Site):
 
     def _as_in_a_graph(self, values: list[Any]) -> Callable[..., Any]:
         def node(values: list[Any]) -> Callable[..., Any]:
-            return Node(self.operator, self.ops, values, scope.current.get().policy).function()
+            made = Node(self.operator, self.ops, values, scope.current.get().policy)
+            return functools.partial(compat.uncast, made.function())
 
         if any(each.launch_only for each in self.contract.parameters):  # A node fixes these too.
             return lambda *args: node(eager_values(self.contract, args))(*args)
@@ -142,6 +146,10 @@ class _Runner:
         for index, contents in zip(self._written, results[len(contract.outputs) :], strict=True):
             args[index].copy_(contents)  # assign refuses a view; in a graph, this does nothing.
         return results[: len(contract.returned)] + (None,) * len(contract.overwritten)
+
+
+def _after_casts(run: Callable[..., Any], casts: dict[int, Any], *args: Any) -> Any:
+    return run(*[arg.astype(casts[i]) if i in casts else arg for i, arg in enumerate(args)])
 
 
 def _is_whole(tensor: Any) -> bool:

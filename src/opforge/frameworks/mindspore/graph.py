@@ -12,7 +12,7 @@ from opforge.contract import Contract, Tensor
 from opforge.contract.backward import gradient_names
 from opforge.contract.signature import Kind
 from opforge.frameworks.mindspore import bridge, gradients, resizing
-from opforge.frameworks.mindspore.calls import Variable, make_call, mindspore_value
+from opforge.frameworks.mindspore.calls import Variable, make_call, mindspore_value, mixed_precision
 from opforge.frameworks.mindspore.shapes import infer_open, is_open
 from opforge.frameworks.mindspore.source import make_function
 from opforge.runtime import script, selection
@@ -27,8 +27,9 @@ class Node:
     """One call. In the code that it writes, argument N is aN, and result N is rN."""
 
     def __init__(self, operator: Operator, ops: ModuleType, values: list[Any], policy: Policy):
-        self._operator, self._ops, self._values, self._policy = operator, ops, values, policy
         self._contract = contract = operator.folder.contract
+        values, self._casts = mixed_precision(contract, values)
+        self._operator, self._ops, self._values, self._policy = operator, ops, values, policy
         self._outputs = infer_open(contract, values) if is_open(values) else contract.infer(values)
         call = make_call(values, self._outputs)
         self._kernels = selection.kernels(operator, call, policy, sizes_known=not is_open(values))
@@ -47,7 +48,8 @@ class Node:
             closure["custom"] = resizing.custom_operator(identity, self._results, self._backward())
         else:
             closure["custom"] = bridge.custom_operator(identity, self._results, self._backward())
-        body = []
+        closure |= {f"dtype{index}": dtype for index, dtype in self._casts.items()}
+        body = [f"a{index} = a{index}.astype(dtype{index})" for index in self._casts]
         for index in self._inputs:
             kind, name = contract.parameters[index].kind, f"a{index}"
             if type(values[index]) is Variable:

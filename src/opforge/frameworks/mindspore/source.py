@@ -12,7 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import mindspore as _opforge_mindspore
+import mindspore
+
+GLOBALS = {"_opforge_mindspore": mindspore}
+"""For a dtype as a default, whose name the compiler looks up in the function's module."""
 
 
 def make_function(name: str, parameters: str, body: list[str], closure: Mapping[str, Any]) -> Any:
@@ -29,8 +32,7 @@ def _maker(name: str, source: str) -> Any:
         file = os.path.join(_folder().name, file)
         Path(file).write_text(source, encoding="utf-8")
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    # For a dtype as a default, whose name the compiler looks up among the globals of this module.
-    namespace = {"__name__": __name__, "_opforge_mindspore": _opforge_mindspore}
+    namespace: dict[str, Any] = {"__name__": __name__, **GLOBALS}
     exec(compile(source, file, "exec"), namespace)
     return namespace["_opforge_make"]
 

@@ -16,6 +16,8 @@ struct Buffers {
   void* const* data;
   const int* ranks;
   const int64_t* const* shapes;
+  // If given, the script is held to these. One of no bits stands for any.
+  const OpforgeDType* dtypes = nullptr;
 
   int64_t elements(int slot) const { return engine::elements(shapes[slot], ranks[slot]); }
 };
@@ -126,6 +128,7 @@ class BufferHost : public Host {
   void start(const Entry& entry) {
     for (const Entry& item : entry.items) start(item);
     if (entry.origin < 0 || buffers_.data[entry.slot] == buffers_.data[entry.origin]) return;
+    require(entry.origin, entry.dtype);
     copy({buffers_.data[entry.slot], nullptr}, {buffers_.data[entry.origin], nullptr},
          buffers_.elements(entry.slot) * entry.dtype.bits / 8);
   }
@@ -144,6 +147,7 @@ class BufferHost : public Host {
       } else if (entry.slot < 0) {
         read_scalar(value, entry.words.data(), entry.bytes);
       } else {
+        require(entry.slot, {OPFORGE_CODE_FLOAT, 64, 1});
         const int64_t count = buffers_.elements(entry.slot);
         const int64_t bytes = value.kind == OPFORGE_STRING ? count - 1 : count * sizeof(int64_t);
         read_scalar(value, buffers_.data[entry.slot], bytes);
@@ -160,12 +164,19 @@ class BufferHost : public Host {
                        buffers_.shapes[entry.slot],
                        nullptr,
                        0};
+    require(entry.slot, entry.dtype);
     if (!planning) return made;
     const intptr_t alignment = alignment_of(output ? nullptr : made.data, fresh_alignment);
     made.data = reinterpret_cast<void*>(alignment);
     made.strides = strides_.emplace_back(made.ndim).data();
     dense_strides(made.shape, made.ndim, strides_.back().data());
     return made;
+  }
+
+  void require(int slot, OpforgeDType stated) const {
+    const OpforgeDType found = buffers_.dtypes ? buffers_.dtypes[slot] : OpforgeDType{};
+    if (!found.bits || (found.code == stated.code && found.bits == stated.bits)) return;
+    throw Failure(script_->name + ": the framework has cast an argument since it was checked");
   }
 
   // A string's bytes are followed by a NUL.

@@ -11,22 +11,31 @@ namespace aot {
 using ShapeRule = int (*)(const int* ranks, int64_t* const* shapes, void* reply, int64_t capacity);
 inline std::atomic<ShapeRule> shape_rule{nullptr};
 
+// Those that mixed precision may cast an input to.
+inline OpforgeDType read_dtype(std::string_view name) {
+  if (name == "float32") return {OPFORGE_CODE_FLOAT, 32, 1};
+  if (name == "float16") return {OPFORGE_CODE_FLOAT, 16, 1};
+  if (name == "bfloat16") return {OPFORGE_CODE_BFLOAT, 16, 1};
+  return {};
+}
+
 }  // namespace aot
 
 // A failure is thrown: MindSpore shows an exception's text, but of a status only its number.
 extern "C" OPFORGE_EXPORT int opforge_aot(int count, void** data, int* ranks, int64_t** shapes,
-                                          const char** /*dtypes*/, void* /*stream*/,
-                                          void* /*extra*/) {
+                                          const char** names, void* /*stream*/, void* /*extra*/) {
   const std::string_view script(static_cast<const char*>(data[0]), shapes[0][0]);
-  engine::BufferHost({count, data, ranks, shapes}).run(script);
+  engine::Small<OpforgeDType> dtypes;
+  for (int slot = 0; slot < count; ++slot) dtypes.push_back(aot::read_dtype(names[slot]));
+  engine::BufferHost({count, data, ranks, shapes, dtypes.begin()}).run(script);
   return 0;
 }
 
 // For graphs whose shapes change. Before the script comes an empty tensor, whose shape tells the
 // shape rule which call this is.
 extern "C" OPFORGE_EXPORT int opforge_aot_open(int count, void** data, int* ranks, int64_t** shapes,
-                                               const char**, void*, void*) {
-  return opforge_aot(count - 1, data + 1, ranks + 1, shapes + 1, nullptr, nullptr, nullptr);
+                                               const char** names, void*, void*) {
+  return opforge_aot(count - 1, data + 1, ranks + 1, shapes + 1, names + 1, nullptr, nullptr);
 }
 
 extern "C" OPFORGE_EXPORT void opforge_aot_set_shape_rule(aot::ShapeRule rule) {
