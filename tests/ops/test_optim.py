@@ -42,7 +42,6 @@ def test_adamw_follows_pytorchs_optimizer_with_one_plan(device):
     assert opforge.cache_info().misses == misses + 1
 
 
-@pytest.mark.xfail(strict=True, reason="each value of a LaunchOnly float recompiles")
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_schedule_does_not_recompile(device, backend):
     def update(params, grads, means, squares, step, lr):

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from mindspore.ops import PrimitiveWithInfer, assign
+from mindspore.ops import PrimitiveWithInfer
 
 from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
@@ -24,12 +24,20 @@ from opforge.frameworks.mindspore.calls import (
 )
 from opforge.frameworks.mindspore.eager import Eager
 from opforge.frameworks.mindspore.graph import Node
-from opforge.frameworks.mindspore.source import GLOBALS, make_function
+from opforge.frameworks.mindspore.source import add_function
 from opforge.project.model import Project
 from opforge.runtime import scope, selection
 from opforge.runtime.registry import Operator
 
 _serial = itertools.count()
+_FUNCTION = """
+import mindspore as _opforge_mindspore
+from mindspore.ops import assign as {own}assign
+from {module} import {call}
+
+def {name}({parameters}):
+    {body}
+"""
 
 
 def present(project: Project, operators: Mapping[str, Operator]) -> ModuleType:
@@ -45,10 +53,9 @@ def present(project: Project, operators: Mapping[str, Operator]) -> ModuleType:
         )
 
     vars(module).update(__getattr__=missing, __dir__=lambda: [*operators], __all__=[*operators])
-    vars(module).update(GLOBALS)
     for name, operator in operators.items():
         try:
-            setattr(module, name, Binding(operator, module).function())
+            Binding(operator, module).add_function()
         except Error as error:
             broken[name] = error
     return module
@@ -70,22 +77,23 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         self._contract = operator.checked_contract()
         self._run = Eager(operator, ops).compiled.run
 
-    def function(self) -> Any:
+    def add_function(self) -> None:
         contract = self._contract
         own = unused_prefix((contract.name, *contract.names))
         positional = [_declaration(p) for p in contract.parameters if not p.keyword_only]
         keywords = [_declaration(p) for p in contract.parameters if p.keyword_only]
-        function = make_function(
-            contract.name,
-            ", ".join([*positional, "*", *keywords] if keywords else positional),
-            _body(contract, own),
-            {f"{own}call": self, f"{own}assign": assign},
+        call = f"{own}call_{next(_serial)}"
+        setattr(self._ops, call, self)
+        source = _FUNCTION.format(
+            module=self._ops.__name__,
+            call=call,
+            own=own,
+            name=contract.name,
+            parameters=", ".join([*positional, "*", *keywords] if keywords else positional),
+            body="\n    ".join(_body(contract, own, call)),
         )
-        function.__doc__, function.__qualname__ = contract.function.__doc__, contract.name
-        # amp's rewrite copies a function's source, without its closure, if its module has a file.
-        function.__module__ = self._ops.__name__
-        function._opforge_binding = self
-        return function
+        function = add_function(self._ops, contract.name, source)
+        function.__doc__, function._opforge_binding = contract.function.__doc__, self
 
     def __call__(self, *args: Any) -> Any:
         if not compat.jit_context():
@@ -109,12 +117,12 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         return Node(self._operator, self._ops, values, _compiling_scope().policy).function()
 
 
-def _body(contract: Contract, own: str) -> list[str]:
+def _body(contract: Contract, own: str, call: str) -> list[str]:
     """Writes are spelt out here: the compiler orders side effects before it asks Binding."""
     returned = [f"{own}out{index}" for index in range(len(contract.returned))]
     overwritten = [contract.names[index] for index in contract.overwritten]
     results = [*returned, *(f"{own}new_{name}" for name in overwritten)]
-    body = [f"{', '.join(results)}, = {own}call({', '.join(contract.names)})"]
+    body = [f"{', '.join(results)}, = {call}({', '.join(contract.names)})"]
     for name, new in zip(overwritten, results[len(returned) :], strict=True):
         body += [f"if {new} is not None:", f"    {own}assign({name}, {new})"]
     return [*body, f"return {', '.join(returned) or None}"]

@@ -10,12 +10,8 @@ import tempfile
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
-
-import mindspore
-
-GLOBALS = {"_opforge_mindspore": mindspore}
-"""For a dtype as a default, whose name the compiler looks up in the function's module."""
 
 
 def make_function(name: str, parameters: str, body: list[str], closure: Mapping[str, Any]) -> Any:
@@ -24,17 +20,33 @@ def make_function(name: str, parameters: str, body: list[str], closure: Mapping[
     return _maker(name, f"{head}\n{lines}\n    return {name}\n")(**closure)
 
 
+def add_function(module: ModuleType, name: str, source: str) -> Any:
+    """Define a function of a module that has no file of its own.
+
+    amp's rewrite copies its source into the network's, with only the imports that stand above it.
+    It does so only for a module whose file is outside site-packages.
+    """
+    code = _compiled(name, source)
+    module.__file__ = code.co_filename
+    exec(code, vars(module))
+    return vars(module)[name]
+
+
 @functools.cache
 def _maker(name: str, source: str) -> Any:
+    namespace: dict[str, Any] = {"__name__": __name__}
+    exec(_compiled(name, source), namespace)
+    return namespace["_opforge_make"]
+
+
+def _compiled(name: str, source: str) -> CodeType:
     file = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
     # Python's line cache is enough to compile. Without a real file too, MindSpore logs errors.
     with contextlib.suppress(OSError):
         file = os.path.join(_folder().name, file)
         Path(file).write_text(source, encoding="utf-8")
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    namespace: dict[str, Any] = {"__name__": __name__, **GLOBALS}
-    exec(compile(source, file, "exec"), namespace)
-    return namespace["_opforge_make"]
+    return compile(source, file, "exec")
 
 
 @functools.cache

@@ -49,8 +49,10 @@ class Binding(Site):
         site, run = self.compiled, self.compiled.run
         differentiable = self._gradients.recorder(run)
         attempt = host.gate(site, host.BELOW_AUTOGRAD, lambda *_: UNHANDLED, differentiable)
-        self._op = Registered.of(operator, run, attempt, self._gradients).op
+        self._op = Registered.of(operator, run, attempt, self._gradients).call
         call = host.gate(site, host.OBSERVERS, self._observed, differentiable)
+        self._past_autocast = host.gate(site, host.BESIDES_AUTOCAST, self._dispatch, differentiable)
+        self._is_uncast = transforms.uncast_test(self.contract)
         self.direct = _thin_function(self.contract, ops.__name__, self._op, call)
         """Takes the contract's own parameters."""
         front = operator.folder.module("front.py")
@@ -107,6 +109,12 @@ class Binding(Site):
         return self.run_uncached(*values)
 
     def _observed(self, *args: Any) -> Any:
+        if compat.autocast_active() and self._is_uncast(args):
+            with compat.without_autocast(args[self.contract.leading]):
+                return self._past_autocast(*args)
+        return self._dispatch(*args)
+
+    def _dispatch(self, *args: Any) -> Any:
         values = plain_arguments(self.contract, args)
         if compat.is_tracing() and host.exporting_onnx():  # This tracer sees a call before we do.
             return self._gradients.through_reference(values, "ONNX form")

@@ -5,7 +5,9 @@ Nothing else in the package may use one.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from operator import or_
 from typing import Any
 
 import torch
@@ -74,16 +76,20 @@ def redispatch(op: Any, keys: Any, *args: Any) -> Any:
         return op.redispatch(keys & _after_autograd, *args)
 
 
+AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 _exclude_keys = private("_C._ExcludeDispatchKeyGuard")
 _key_set = private("_C.DispatchKeySet")
 _keys = private("_C.DispatchKey")
+_autocast_keys = None
+if _exclude_keys and _key_set and _keys:
+    _autocast_keys = functools.reduce(or_, (_key_set(getattr(_keys, k)) for k in AUTOCAST_KEYS))
 
 
-def without_autocast(key: str, device: torch.device) -> Any:
-    """A context manager, for the kernel of that dispatch key."""
-    if _exclude_keys and _key_set and _keys:
-        return _exclude_keys(_key_set(getattr(_keys, key)))
-    return torch.autocast(device.type, enabled=False)
+def without_autocast(tensor: torch.Tensor) -> Any:
+    """A context manager that turns autocast off, at least for this tensor's device."""
+    if _autocast_keys is None:
+        return torch.autocast(tensor.device.type, enabled=False)
+    return _exclude_keys(_autocast_keys)
 
 
 def _same_storage(one: torch.Tensor, other: torch.Tensor) -> bool:

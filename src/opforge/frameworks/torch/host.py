@@ -20,13 +20,13 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 BELOW_AUTOGRAD = (compat.dispatch_mode_active, compat.transform_active, compat.forward_mode_active)
 """What may still have to see a call that has come as far as the dispatcher's autograd key."""
-OBSERVERS = (
+BESIDES_AUTOCAST = (
     *BELOW_AUTOGRAD,
     compat.function_mode_active,
     compat.is_tracing,
-    compat.autocast_active,
     compat.profiler_active,
 )
+OBSERVERS = (*BESIDES_AUTOCAST, compat.autocast_active)
 
 
 def exporting_onnx() -> bool:

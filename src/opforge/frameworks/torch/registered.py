@@ -10,7 +10,7 @@ import torch
 
 from opforge.contract import Contract
 from opforge.frameworks.imports import once_imported
-from opforge.frameworks.torch import compat, flops, transforms
+from opforge.frameworks.torch import compat, flops, transforms, varying
 from opforge.frameworks.torch.autograd import Gradients
 from opforge.frameworks.torch.devices import torch_value
 from opforge.frameworks.torch.host import exporting_onnx
@@ -21,7 +21,6 @@ UNHANDLED = object()
 """What `attempt` gives for a call that must go on through the dispatcher."""
 
 _DTENSOR = "torch.distributed.tensor"
-_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 
 
 class Registered:
@@ -78,12 +77,56 @@ class Registered:
             twin = define(f"{name}_below_autograd")
             library.impl(twin, torch.library.fallthrough_kernel, "Autograd")
             self._below = lambda keys, *args: twin(*args)
-        for key in _AUTOCAST_KEYS:
-            library.impl(name, self._autocast(key), key)
+        self._register_autocast(self.op)
+        self.call: Callable[..., Any] = self.op
+        """The operator, or a function that picks one of its overloads."""
+        if varying.places(contract):
+            self._register_varying(name, contract, tags)
         torch.library.register_vmap(self.op, self._vmap, lib=library)
         # Both are slow to import, and most programs use neither.
         once_imported("torch.utils.flop_counter", self._register_flops)
         once_imported(_DTENSOR, self._register_dtensor)
+
+    def _register_varying(self, name: str, contract: Contract, tags: list[torch.Tag]) -> None:
+        library, packet = self._library, self.op.overloadpacket
+        library.define(
+            schema(contract, f"{name}.symbolic", varying.places(contract)), tags=tags[:1]
+        )
+        # A CUDA graph would replay the number that it was captured with.
+        tags = [*tags, torch.Tag.cudagraph_unsafe]
+        library.define(schema(contract, f"{name}.boxed", first=varying.BOXES), tags=tags)
+
+        def decompose(*args: Any) -> Any:
+            args = self._whole(args)
+            places = varying.symbolic_places(self.contract, args)
+            tensors = (tensor for _, tensor in self.contract.each_tensor(args))
+            if not places or compat.is_transformed(tensors):
+                return self.op(*args)
+            return self._watched_autograd(
+                functools.partial(varying.box, packet.boxed, places), args
+            )
+
+        def compute(boxes: Any, places: Any, *args: Any) -> Any:
+            return self.run(*varying.unbox(boxes, places, self._whole(args)))
+
+        def fake(boxes: Any, places: Any, *args: Any) -> Any:
+            return self._fake(*args)
+
+        library.impl(packet.symbolic, decompose, "CompositeImplicitAutograd")
+        self._register_autocast(packet.symbolic)
+        library.impl(packet.boxed, compute, "CompositeExplicitAutograd")
+        library.impl(packet.boxed, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(packet.boxed, fake, lib=library)
+        self.call = varying.chooser(contract, self.op, packet.symbolic)
+
+    def _register_autocast(self, op: Any) -> None:
+        def kernel(*args: Any) -> Any:
+            args = self._whole(args)
+            with compat.without_autocast(self.contract.leading_tensor(args)):
+                return op(*transforms.autocast(self.contract, args))
+
+        for key in compat.AUTOCAST_KEYS:
+            self._library.impl(op, kernel, key)
 
     def _register_flops(self) -> None:
         def formula(*args: Any, out_val: Any, **named: Any) -> int:
@@ -133,23 +176,14 @@ class Registered:
     def _vmap(self, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:
         return transforms.vmap(self.contract, self.op, info.batch_size, in_dims, self._whole(args))
 
-    def _autocast(self, key: str) -> Callable[..., Any]:
-        def kernel(*args: Any) -> Any:
-            args = self._whole(args)
-            with compat.without_autocast(key, self.contract.leading_tensor(args).device):
-                return self.op(*transforms.autocast(self.contract, args))
-
-        return kernel
-
     def _autograd(self, keys: Any, *args: Any) -> Any:
         args = self._whole(args)
         # Plain tensors, as in a compiled graph, need no second trip through the dispatcher.
-        result = self.attempt(*args)
-        return self._watched_autograd(keys, args) if result is UNHANDLED else result
+        if (result := self.attempt(*args)) is not UNHANDLED:
+            return result
+        return self._watched_autograd(functools.partial(self._below, keys), args)
 
-    def _watched_autograd(self, keys: Any, args: Sequence[Any]) -> Any:
-        below = functools.partial(self._below, keys)
-
+    def _watched_autograd(self, below: Callable[..., Any], args: Sequence[Any]) -> Any:
         def next_level(*values: Any) -> Any:
             # A node turns both modes off, but an enclosing transform must still see the call.
             with torch.enable_grad(), compat.forward_grad_enabled(True):

@@ -1,6 +1,7 @@
 """A contract in PyTorch's schema language, under a name that PyTorch allows."""
 
 import itertools
+from collections.abc import Collection
 
 import torch
 
@@ -23,9 +24,12 @@ _Namespace = type(torch.ops.aten)
 _KEPT_NAMESPACES = ("prim",)
 
 
-def schema(contract: Contract, name: str) -> str:
+def schema(contract: Contract, name: str, scalars: Collection[int] = (), first: str = "") -> str:
     """It has every default that it can, so that a program exported before a parameter was added
-    still loads."""
+    still loads.
+
+    scalars: the floats that may be symbolic. first: parameters to put before the contract's.
+    """
     declared: list[str] = []
     defaulted = True  # A schema's defaults must come last.
     names = _parameter_names(contract)
@@ -33,10 +37,12 @@ def schema(contract: Contract, name: str) -> str:
         stand_in = has_stand_in(parameter)
         default = ("None" if stand_in else _default(parameter)) if defaulted else None
         defaulted = default is not None
-        kind = _TYPES[parameter.kind] + f"(a{index}!)" * parameter.overwritten
+        kind = "Scalar" if index in scalars else _TYPES[parameter.kind]
+        kind += f"(a{index}!)" * parameter.overwritten
         kind += "[]" * (parameter.kind is Kind.TENSORS)
         kind += "?" * (parameter.optional or stand_in)
         declared.append(f"{kind} {names[index]}" + f"={default}" * defaulted)
+    declared += [first] if first else []
     # An absent output is an undefined Tensor, as in ATen: torch.compile refuses `Tensor?` from an
     # operator that overwrites an argument.
     returns = ", ".join(["Tensor"] * len(contract.outputs))

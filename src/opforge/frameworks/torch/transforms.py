@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract, Tensor
+from opforge.contract.autocast import casts
 from opforge.contract.checks import symbolic_check
 from opforge.contract.tensor import SymbolicShape
 from opforge.errors import ArgumentError
@@ -15,7 +16,7 @@ from opforge.frameworks.torch.calls import common_device
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype, own_value
 from opforge.frameworks.torch.runners import as_result
 
-_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def check(contract: Contract, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -101,23 +102,30 @@ def vmap(
 
 
 def autocast(contract: Contract, args: Sequence[Any]) -> list[Any]:
-    """Cast the tensors that share a dtype. As in PyTorch, float64 is left alone."""
-    values = list(args)
-    shared = list(contract.each_tensor(args, contract.shared))
-    dtypes = [tensor.dtype for _, tensor in shared]
-    if contract.autocast == "none" or not shared or not all(d in _CASTABLE for d in dtypes):
-        return values
-    if overwritten := [tensor for index, tensor in shared if index in contract.overwritten]:
-        target = overwritten[0].dtype
-    elif contract.autocast == "promote":
-        target = functools.reduce(torch.promote_types, dtypes)
-    elif contract.autocast == "lower":
-        target = torch.get_autocast_dtype(contract.leading_tensor(args).device.type)
-    else:
-        target = torch.float32
-    if own_dtype(target) not in contract.dtypes:
-        if own_dtype(torch.float32) not in contract.dtypes:
-            return values
-        target = torch.float32
-    read = [index for index in contract.shared if index not in contract.overwritten]
-    return contract.map_tensors(lambda tensor: tensor.to(target), args, read)
+    lower = own_dtype(torch.get_autocast_dtype(contract.leading_tensor(args).device.type))
+    target, indices = casts(contract, args, lambda tensor: own_dtype(tensor.dtype), lower)
+    return contract.map_tensors(lambda tensor: tensor.to(TORCH_DTYPES[target]), args, indices)
+
+
+def uncast_test(contract: Contract) -> Callable[[Sequence[Any]], bool]:
+    """A quick test that is true only of plain tensors that autocast would leave as they are."""
+    kept = {TORCH_DTYPES[dtype] for dtype in contract.dtypes}
+    if contract.autocast == "float32":
+        kept &= {torch.float32}
+    leading, shared = contract.leading, () if contract.autocast == "none" else contract.shared
+    lowers = contract.autocast == "lower"
+
+    def test(args: Sequence[Any]) -> bool:
+        if type(first := args[leading]) not in _PLAIN:
+            return False
+        dtype = first.dtype
+        for index in shared:
+            if (arg := args[index]) is not None and (
+                type(arg) not in _PLAIN or arg.dtype is not dtype
+            ):
+                return False
+        return dtype in kept and not (
+            lowers and dtype is not torch.get_autocast_dtype(first.device.type)
+        )
+
+    return test
