@@ -11,9 +11,9 @@ import opforge
 from opforge import platforms
 from opforge.build.builder import Builder
 from opforge.build.kernel import KernelRequest
-from opforge.cli.nearest import nearest_settings
 from opforge.frameworks.mindspore.passes.settings import read_plugins
 from opforge.project.model import open_project
+from opforge.project.pyproject import nearest_pyproject
 from support import cli
 from support.wheels import build_wheel
 
@@ -136,7 +136,7 @@ def test_any_value_under_any_key_is_taken_or_explained(scaffold, key, value):
     (scaffold / "pyproject.toml").write_text("\n".join([f"{key} = {json.dumps(value)}", *lines]))
 
     with contextlib.suppress(opforge.Error):  # Any other exception is the failure.
-        nearest_settings(scaffold)
+        nearest_pyproject(scaffold)
         project = open_project(scaffold)
         read_plugins(project)
         Builder().recipe(KernelRequest(project.operator("scale_add"), platforms.get("cpu")))

@@ -8,7 +8,8 @@ from pathlib import Path
 from opforge import platforms
 from opforge.errors import Error
 from opforge.packaging.origin import with_origin
-from opforge.project.model import package_name
+from opforge.packaging.stubs import write_stub
+from opforge.project.model import open_project, package_name
 
 TEMPLATES = Path(__file__).parent / "templates"
 _TAKEN = {*sys.stdlib_module_names, "opforge", "torch", "triton", "mindspore", "numpy", "aten"}
@@ -38,6 +39,8 @@ def create_project(directory: Path, platform_names: Sequence[str] = ()) -> str:
             (directory / name).write_text(text, encoding="utf-8")
     except OSError as error:
         raise Error(f"cannot create {directory}: {error.strerror}") from None
+    project = open_project(directory)
+    write_stub(project, project.root)
     return package
 
 

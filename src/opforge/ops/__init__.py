@@ -1,11 +1,10 @@
 """Transformer operators: an ordinary opforge project, built on first use."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import opforge
 
 opforge.export(__name__)
 
 if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...
+    from ._operators import *  # noqa: F403

@@ -12,6 +12,7 @@ from opforge.build.builder import Outcome
 from opforge.build.modes import Mode
 from opforge.build.project import build_project, find_targets
 from opforge.errors import BuildError, Error
+from opforge.packaging.stubs import STUB, write_stub
 from opforge.packaging.tags import read_linkage
 from opforge.packaging.targets import Targets
 from opforge.platforms import Platform
@@ -21,6 +22,9 @@ from opforge.project.model import Project
 from opforge.runtime.kernel import ABI_VERSION
 from opforge.version import __version__
 
+_READ_BY_BUILDS = re.compile(
+    r".*\.(h|hh|hpp|hxx|cuh|inc|inl|[it]pp|cc|cpp|cxx|cu)|lib.*\.(a|so[.\d]*)"
+)
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./:])/[^\s,;'\")]+")
 
 
@@ -42,7 +46,8 @@ def stage(project: Project, targets: Targets, package: Path) -> list[Path]:
         which = ", ".join(dict.fromkeys(each.platform for each in failed))
         reasons = dict.fromkeys(str(each.reason) for each in failed)
         raise BuildError("\n".join([f"no wheel was made, because {which} failed", *reasons]))
-    return sorted(path for path in (package / FOLDER).rglob("*") if path.is_file())
+    stub = write_stub(project, package) if (project.root / STUB).exists() else []
+    return sorted([*stub, *filter(Path.is_file, (package / FOLDER).rglob("*"))])
 
 
 def write_into(
@@ -85,6 +90,20 @@ def kernel_sources(project: Project) -> Iterator[Path]:
     """Of every platform."""
     for folder, platform, kernel, _ in find_targets(project):
         yield from folder.sources(platform, kernel)
+
+
+def build_inputs(project: Project) -> list[Path]:
+    """What an sdist needs: the operators' files, and the project's headers and libraries."""
+    files = {*kernel_sources(project), *project.root.glob(STUB)}
+    files.update(path for each in project.operators.values() for path in each.path.iterdir())
+    folders = {project.root, *(path.parent for path in files)}
+    for folder, platform, kernel, _ in find_targets(project):
+        options = folder.options(platform, kernel)
+        folders.update(options.include, options.library_dirs)
+    for each in filter(project.owns, folders):
+        files.update(path for path in each.rglob("*") if _READ_BY_BUILDS.fullmatch(path.name))
+    wanted = (path for path in files if path.is_file() and FOLDER not in path.parts)
+    return sorted(filter(project.owns, wanted))
 
 
 def _check_present(project: Project, platform: str, outcomes: Sequence[Outcome]) -> None:

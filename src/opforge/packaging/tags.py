@@ -7,11 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.dynamic import DynamicSection
-from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerNeedSection
-
+from opforge.binaries.elf import Elf
 from opforge.errors import Error
 from opforge.platforms.dynamic import SYSTEM_LIBRARY
 
@@ -28,7 +24,7 @@ _RUNTIMES: dict[int, dict[str, tuple[int, ...]]] = {
     39: {"GLIBCXX": (3, 4, 33), "CXXABI": (1, 3, 15), "GCC": (14, 0, 0)},
 }
 _UNNUMBERED = {"GLIBC_ABI_DT_RELR": 36, "CXXABI_TM_1": 17, "CXXABI_FLOAT128": 24}
-_MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
+_MACHINES = {"x86-64 (64-bit)": "x86_64", "aarch64 (64-bit)": "aarch64"}
 
 
 @dataclass(frozen=True)
@@ -47,27 +43,12 @@ def read_linkage(path: Path) -> Linkage | None:
     with path.open("rb") as file:
         if file.read(4) != b"\x7fELF":
             return None
-        try:
-            return _linkage(ELFFile(file))
-        except ELFError as error:
-            raise Error(f"{path} is a damaged native file", found=str(error)) from None
-
-
-def _linkage(elf: ELFFile) -> Linkage | None:
-    if (machine := _MACHINES.get(elf["e_machine"])) is None:
+    elf = Elf(path)
+    if (machine := _MACHINES.get(elf.processor)) is None:
         return None
-    links: list[str] = []
-    versions: set[str] = set()
-    for section in elf.iter_sections():
-        if isinstance(section, DynamicSection):
-            links += [vars(tag)["needed"] for tag in section.iter_tags("DT_NEEDED")]
-        elif isinstance(section, GNUVerNeedSection):
-            for library, wanted in section.iter_versions():
-                if SYSTEM_LIBRARY.fullmatch(str(library.name)):
-                    versions.update(version.name for version in wanted)
-    if "libmvec.so.1" in links:
-        versions.add("GLIBC_2.24")  # No earlier manylinux promises that library.
-    foreign = tuple(name for name in links if not SYSTEM_LIBRARY.fullmatch(name))
+    needed = elf.versions_needed.values()
+    versions = (version for library, version, _ in needed if SYSTEM_LIBRARY.fullmatch(library))
+    foreign = tuple(name for name in elf.needed if not SYSTEM_LIBRARY.fullmatch(name))
     return Linkage(machine, foreign, frozenset(versions))
 
 

@@ -64,7 +64,8 @@ class Sanitizer(NamedTuple):
     launcher: Sequence[str] = ()
     """Goes before the command of the process that runs them."""
     variables: Mapping[str, str] = {}
-    """For that process. Each is added to any value that it has, after a colon."""
+    """For that process. Each is added to any value that it has, after a colon.
+    In these and the launcher, {log} stands for the file that findings go to."""
 
 
 class Survey(NamedTuple):

@@ -19,7 +19,7 @@ from opforge.platforms.base import (
 from opforge.platforms.tools import QUICK_S, host_compiler, host_release, release, run
 
 _FIRST_WITH_CXX17 = {"gcc": 7, "clang": 5}
-_ASAN_OPTIONS = "detect_leaks=0:alloc_dealloc_mismatch=0:redzone=256:malloc_context_size=0"
+_ASAN_OPTIONS = "log_path={log}:detect_leaks=0:alloc_dealloc_mismatch=0:redzone=256"
 _C_DRIVER = re.compile(r"(.+-)?(cc|gcc|clang)(-[\d.]+)?")
 
 

@@ -139,7 +139,8 @@ class Cuda(SdkPlatform):
             raise Unavailable(f"compute-sanitizer is neither in {toolchain.home}/bin nor on PATH")
         # Frameworks probe with calls that fail, which is no kernel's fault.
         options = ("--report-api-errors=no", "--padding=256", "--show-backtrace=device")
-        return Sanitizer(("-lineinfo",), launcher=(tool, *options, "--print-limit=3"))
+        report = ("--target-processes=application-only", "--print-limit=1", "--log-file={log}")
+        return Sanitizer(("-lineinfo",), launcher=(tool, *options, *report))
 
     def parse_arch(self, text: str) -> str | None:
         # TORCH_CUDA_ARCH_LIST's +PTX asks for what the newest gets anyway.

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 
 from opforge.errors import Error
 from opforge.quality.results import DeviceLost, Request, Result, Step, Watcher
+from opforge.quality.sanitize import Sanitized, take_over
 from opforge.runtime import registry, scope
 
 _START = (
@@ -25,15 +26,17 @@ _PR_SET_PDEATHSIG = 1
 _STDERR = 2
 
 
-def run(request: Request, watch: Watcher, *, keep_stdout_clear: bool) -> Iterator[list[Result]]:
+def run(
+    request: Request, watch: Watcher, *, keep_stdout_clear: bool, under: Sanitized | None = None
+) -> Iterator[list[Result]]:
     """The results of each task. keep_stdout_clear: what kernels print goes to stderr."""
-    if registry.additions or scope.current.get() != scope.Scope():
+    if not under and (registry.additions or scope.current.get() != scope.Scope()):
         # What the caller has registered, or its open policy or trace, exists only in this process.
         yield from _run_here(request, watch)
         return
     while True:
         step = crash = None
-        with _Worker(request, _STDERR if keep_stdout_clear else None) as worker:
+        with _Worker(request, _STDERR if keep_stdout_clear else None, under) as worker:
             for message in worker.messages():
                 match message:
                     case None:
@@ -54,8 +57,10 @@ def run(request: Request, watch: Watcher, *, keep_stdout_clear: bool) -> Iterato
         if crash is None and step is not None:
             crash = step.result
             crash.fail(f"{step.where}: {ending}")
+        finding = under.finding() if under else ""
         if crash is None or crash.impl in [earlier.impl for earlier in request.crashed]:
-            raise Error(f"the process that runs the kernels {ending} outside any kernel")
+            raise Error(f"the process that runs the kernels {ending} outside any kernel{finding}")
+        crash.detail += finding
         request = dataclasses.replace(request, crashed=(*request.crashed, crash))
 
 
@@ -63,6 +68,7 @@ def work(descriptor: int) -> None:
     """The worker's main function."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # A kernel may never return.
     os.set_inheritable(descriptor, False)
+    take_over()
     from opforge.quality.session import carry_out
 
     with Connection(descriptor) as parent:
@@ -89,11 +95,13 @@ def _run_here(request: Request, watch: Watcher) -> Iterator[list[Result]]:
 
 
 class _Worker:
-    def __init__(self, request: Request, stdout: int | None) -> None:
+    def __init__(self, request: Request, stdout: int | None, under: Sanitized | None) -> None:
         self._connection, theirs = Pipe()
         with theirs:
+            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                under.command(command) if under else command,
+                env=under.environment() if under else None,
                 pass_fds=[theirs.fileno()],
                 stdout=stdout,
             )

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from opforge.build.project import build_project, find_targets
 from opforge.cli.options import Json, Operators, ProjectPath
 from opforge.cli.output import print_error, print_json, say
 from opforge.errors import Error
+from opforge.packaging.stubs import STUB, is_current, write_stub
 from opforge.project.model import Project, open_project
 
 _PLUGINS = "mindspore"
@@ -67,6 +69,7 @@ def command(
             opened, find_targets(opened, for_kernels, archs, operators)
         )
         say(f"wrote {written}", stderr=True)
+    _refresh_stub(opened)
     outcomes = []
     if into is not None:
         from opforge.packaging.contents import write_into
@@ -112,6 +115,13 @@ def _target_document(outcome: Outcome) -> dict[str, Any]:
         "elapsed_s": outcome.elapsed_s,
         "warnings": outcome.warnings,
     }
+
+
+def _refresh_stub(project: Project) -> None:
+    """If it has one. The folder may be read-only, and the build itself reports a broken op.py."""
+    with contextlib.suppress(Error):
+        if project.home and (project.root / STUB).exists() and not is_current(project):
+            say(f"wrote {write_stub(project, project.root)[0]}", stderr=True)
 
 
 def _started(title: str) -> None:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from opforge.cli.nearest import nearest_settings
 from opforge.cli.options import Json
 from opforge.cli.output import print_json, say
 from opforge.deps.locate import absolute, copy_in, named_folder
 from opforge.deps.recipe import find_recipe
 from opforge.errors import Error
+from opforge.project.pyproject import nearest_pyproject
 
 command = typer.Typer(help="Get the native libraries that kernels link.", no_args_is_help=True)
 
@@ -98,10 +98,9 @@ def install(
 
 def _project_recipes() -> tuple[Path, Mapping[str, Any]]:
     """Only pyproject.toml is read, so a project needs no operators to use this command."""
-    if (found := nearest_settings(Path.cwd())) is None:
+    if (found := nearest_pyproject(Path.cwd())) is None:
         return Path(), {}
-    path, settings = found
-    return path.parent, settings.sections["deps"]
+    return found.path.parent, found.settings.sections["deps"]
 
 
 def _repository(text: str, base: Path) -> str:

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from opforge import platforms
-from opforge.cli.nearest import nearest_settings
 from opforge.cli.output import print_json, say
 from opforge.errors import Error
 from opforge.platforms.environment import compose, read_defaults
+from opforge.project.pyproject import nearest_pyproject
 
 
 class Format(str, enum.Enum):
@@ -58,9 +58,8 @@ def _defaults(project: Path | None) -> dict[str, platforms.Environment]:
     start = (project or Path()).expanduser().resolve()
     if not start.exists():
         raise Error(f"there is no project at {start}", fix="check the path")
-    if found := nearest_settings(start):
-        path, settings = found
-        return read_defaults(settings.sections["env"], path)
+    if found := nearest_pyproject(start):
+        return read_defaults(found.settings.sections["env"], found.path)
     if project is None:
         return {}
     raise Error(

@@ -24,6 +24,12 @@ def command(
             "Without --op, only these operators are verified.",
         ),
     ] = None,
+    sanitize: Annotated[
+        bool,
+        typer.Option(
+            "--sanitize", help="Run under AddressSanitizer, or on a GPU under compute-sanitizer."
+        ),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Check every implementation against the reference, forward and backward."""
@@ -31,6 +37,7 @@ def command(
     open_project(project)  # A wrong path is refused without the wait for PyTorch.
     require_torch("verify")
     from opforge.quality import isolation
+    from opforge.quality.sanitize import sanitized
 
     @functools.cache
     def announce(name: str) -> None:
@@ -38,9 +45,11 @@ def command(
 
     request = Request(project, device, tuple(op or ()), expectations)
     results: list[Result] = []
-    with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr if json else sys.stdout))
+        request, under = stack.enter_context(sanitized(request)) if sanitize else (request, None)
         tasks = isolation.run(
-            request, lambda step: announce(step.result.op), keep_stdout_clear=json
+            request, lambda step: announce(step.result.op), keep_stdout_clear=json, under=under
         )
         for result in itertools.chain.from_iterable(tasks):
             results.append(result)

@@ -1,8 +1,8 @@
 // Eight lanes, for x86-64 with AVX2, FMA and F16C. scalar.h describes the members.
 #pragma once
 
-#include <immintrin.h>
 #include <opforge/dtype.h>
+#include <opforge/simd/x86.h>
 
 #define OPFORGE_AVX2 __attribute__((target("avx2,fma,f16c")))
 

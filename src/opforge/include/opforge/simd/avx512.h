@@ -1,8 +1,8 @@
 // Sixteen lanes, for x86-64 with AVX-512 F, BW and VL. scalar.h describes the members.
 #pragma once
 
-#include <immintrin.h>
 #include <opforge/dtype.h>
+#include <opforge/simd/x86.h>
 
 #define OPFORGE_AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx2,fma,f16c")))
 

@@ -1,0 +1,2 @@
+def linear(x, weight):
+    return x @ weight.T

@@ -1,0 +1,269 @@
+# Generated from each op.py by `opforge stubs`. Edit those instead.
+# fmt: off
+# ruff: noqa
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = [
+    "adamw",
+    "add_rms_norm",
+    "add_rms_norm_backward",
+    "all_gather_matmul",
+    "attention",
+    "attention_backward",
+    "decode_attention",
+    "decode_gated_linear",
+    "decode_linear",
+    "geglu",
+    "geglu_backward",
+    "generic_gemm",
+    "generic_gemm_activation_backward",
+    "grouped_matmul",
+    "grouped_matmul_backward",
+    "layer_norm",
+    "layer_norm_backward",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
+    "linear_cross_entropy_bias_backward",
+    "linear_log_probs",
+    "linear_log_probs_backward",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
+    "matmul_reduce_scatter_backward",
+    "moe_permute",
+    "moe_topk",
+    "moe_topk_backward",
+    "moe_unpermute",
+    "moe_unpermute_backward",
+    "multi_tensor_l2norm",
+    "multi_tensor_scale",
+    "paged_attention",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "rope_backward",
+    "rope_cache",
+    "rope_matrix",
+    "rope_matrix_backward",
+    "sample",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_recompute_backward",
+]
+
+def adamw(params: Sequence[Tensor], grads: Sequence[Tensor], exp_avgs: Sequence[Tensor], exp_avg_sqs: Sequence[Tensor], step: int, lr: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08, weight_decay: float = 0.01, grad_scale: Tensor | None = None) -> None:
+    """One step of torch.optim.AdamW, in place. `step` counts from 1.
+
+    The moments have the parameters' dtype or float32. Gradients are first multiplied by
+    grad_scale [], which clips or unscales them with no pass of its own."""
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-06, offset: float = 0.0, round_first: bool = True) -> tuple[Tensor, Tensor]:
+    """rms_norm(x + residual, weight, ...) and x + residual, in one pass over [..., hidden]."""
+
+def add_rms_norm_backward(dy: Tensor, dx: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
+    """The gradients of add_rms_norm, given its sum as x, and dy and dx for its two outputs."""
+
+def all_gather_matmul(a: torch.Tensor, b: torch.Tensor, group: Any=None, *, rows: Sequence[int] | None=None) -> Any:
+    """Every rank's a [rows, ..., K], joined along the first axis, @ this rank's b [K, N]."""
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None) -> tuple[Tensor, Tensor]:
+    """softmax(q @ k.T * scale) @ v, for q [B, H, S, D] and k and v [B, kv_heads, keys, D].
+
+    Consecutive heads of q share one of k and v. If causal, query i sees keys 0 to i. The scale is
+    1 / sqrt(D) unless given."""
+
+def attention_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of attention(q, k, v), given dy, that of `out`, and the scores' logsumexp."""
+
+def decode_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor, slot: Tensor, scale: float, window: int | None = None, soft_cap: float | None = None) -> Tensor:
+    """Attention of q [R, H, D], T tokens of each of B sequences in turn, over caches [B, G, S, D].
+
+    Token t of sequence b is at place p = slot [1] + t. It attends to the places from
+    max(starts[b], p - window + 1) to p, both included, that the cache has. The others may hold
+    anything, and a row with no place gives zeros. A score s is scale * q . k, and then
+    soft_cap * tanh(s / soft_cap)."""
+
+def decode_gated_linear(x: Tensor, gate_weight: Tensor, up_weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, norm_weight: Tensor | None = None, eps: float = 1e-06, offset: float = 0.0, round_first: bool = True, activation: str = 'silu') -> Tensor:
+    """activation(x @ gate_weight.T) * (x @ up_weight.T), for a few rows x [R, K].
+
+    The weights are [N, K]. bias and scales are [2N], the gate's first, and they and the norm are as
+    in decode_linear. activation is \"silu\", \"gelu\" or \"gelu_tanh\"."""
+
+def decode_linear(x: Tensor, weight: Tensor, weight2: Tensor | None = None, weight3: Tensor | None = None, bias: Tensor | None = None, scales: Tensor | None = None, residual: Tensor | None = None, norm_weight: Tensor | None = None, eps: float = 1e-06, offset: float = 0.0, round_first: bool = True, out_dtype: torch.dtype | None = None) -> Tensor:
+    """The products of a few rows x [R, K] with up to three weights [N, K], side by side.
+
+    bias [sum of N] and residual [R, sum of N] are added. int8 weights stand for themselves times
+    scales [sum of N]. With a norm_weight, x is first rms_norm(x, norm_weight, eps, offset,
+    round_first). out_dtype is x's, the default, or float32."""
+
+def geglu(gate: Tensor, up: Tensor, approximate: str = 'tanh') -> Tensor:
+    """gelu(gate) * up. The two halves of one packed projection are read without a copy.
+
+    approximate is \"tanh\", as in Gemma, or \"none\" for the form with erf."""
+
+def geglu_backward(dy: Tensor, gate: Tensor, up: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
+    """The gradients of geglu(gate, up, approximate), given dy, the gradient of its output."""
+
+def generic_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, addend: Tensor | None = None, trans_a: bool = False, trans_b: bool = False, alpha: float = 1.0, beta: float = 1.0, activation: str | None = None) -> Tensor:
+    """activation(alpha * op(a) @ op(b) + beta * addend + bias), of the shape [..., M, N].
+
+    op(a) is [..., M, K] and op(b) is [K, N]; op swaps the last two axes where trans_a or trans_b
+    says so. bias is [N]. addend has the output's shape, and is not read if beta is 0.
+    activation is None, \"relu\" or \"gelu\" (the tanh form)."""
+
+def generic_gemm_activation_backward(dy: Tensor, x: Tensor, activation: str) -> Tensor:
+    """The gradient of x in generic_gemm's activation(x), given dy, the gradient of its output."""
+
+def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """Multiply each group of rows of x [T, K] by its own matrix of weight [E, K, N].
+
+    offsets [E] holds each group's end row. Rows after the last group give zeros. weight may be a
+    transposed view of [E, N, K], at no cost."""
+
+def grouped_matmul_backward(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """The gradient of grouped_matmul's weight: x.T @ dy over each group's rows."""
+
+def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-05) -> Tensor:
+    """Give each row of x [..., hidden] mean 0 and variance 1, then scale by weight and add bias.
+
+    weight and bias are [hidden]. The arithmetic is in float32, and the result is rounded once."""
+
+def layer_norm_backward(dy: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of layer_norm, given dy, the gradient of its output. No weight means ones."""
+
+def linear_cross_entropy(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor, ignore_index: int=..., reduction: str='mean', bias: torch.Tensor | None=None, scale: float=1.0, soft_cap: float | None=None, label_smoothing: float=0.0, z_loss: float=0.0, precompute: str | None=None) -> Any:
+    """cross_entropy(hidden @ weight.T, target) in float32, without holding all the logits.
+
+    hidden is [..., width], weight [classes, width] and target [...]. The reduction is \"mean\", over
+    the targets that are not ignored, \"sum\" or \"none\". The logits are (products + bias) * scale,
+    then soft_cap * tanh(logits / soft_cap). Each counted token adds z_loss * logsumexp(logits)**2.
+
+    precompute names the gradients to make in the forward pass, which saves computing the logits
+    again: \"none\", \"hidden\" or \"all\". A PyTorch call that leaves it out gets what it will need."""
+
+def linear_cross_entropy_backward(dloss: Tensor, hidden: Tensor, weight: Tensor, target: Tensor, normaliser: Tensor, ignore_index: int, reduction: str, frozen_weight: bool = False, bias: Tensor | None = None, scale: float = 1.0, soft_cap: float | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0, precomputed: str = 'none') -> tuple[Tensor, Tensor]:
+    """The gradients of linear_cross_entropy, given its loss's and each token's logsumexp.
+
+    With frozen_weight, grad_weight has no rows. `precomputed` is the forward call's `precompute`,
+    whose gradients are in `normaliser` too, and are only scaled."""
+
+def linear_cross_entropy_bias_backward(dloss: Tensor, hidden: Tensor, weight: Tensor, target: Tensor, normaliser: Tensor, ignore_index: int, reduction: str, frozen_weight: bool, bias: Tensor, scale: float = 1.0, soft_cap: float | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0, precomputed: str = 'none') -> tuple[Tensor, Tensor, Tensor]:
+    """The results of linear_cross_entropy_backward, and the gradient of the bias too."""
+
+def linear_log_probs(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor, ignore_index: int=..., reduction: str='none', bias: torch.Tensor | None=None, scale: float=1.0, soft_cap: float | None=None, with_entropy: bool=False, with_accuracy: bool=False, precompute: str | None=None) -> Any:
+    """Each target's log-probability, in float32, without holding all the logits.
+
+    The logits and the reduction are as in linear_cross_entropy. It also gives, if asked, each
+    token's entropy and whether its target is the argmax. Ignored tokens give zeros. With a
+    reduction, the entropy is a metric and has no gradient."""
+
+def linear_log_probs_backward(grad_log_probs: Tensor, grad_entropy: Tensor, hidden: Tensor, weight: Tensor, target: Tensor, normaliser: Tensor, entropy: Tensor, ignore_index: int, frozen_weight: bool = False, bias: Tensor | None = None, scale: float = 1.0, soft_cap: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of linear_log_probs, where the entropy has one too.
+
+    With frozen_weight, grad_weight has no rows. With no bias, grad_bias has none."""
+
+def matmul_all_reduce(a: torch.Tensor, b: torch.Tensor, group: Any=None) -> Any:
+    """The sum over the group of a [rows, ..., K] @ b [K, N], on every rank. K may differ."""
+
+def matmul_reduce_scatter(a: torch.Tensor, b: torch.Tensor, group: Any=None, *, rows: Sequence[int] | None=None) -> Any:
+    """This rank's rows of the sum over the group of a [rows, ..., K] @ b [K, N]. K may differ."""
+
+def matmul_reduce_scatter_backward(dy: Tensor, a: Tensor, b: Tensor, group: str | None, rows: Sequence[int], rank: int) -> tuple[Tensor, Tensor]:
+    """Both gradients of matmul_reduce_scatter, from one gathering of dy."""
+
+def moe_permute(x: Tensor, expert_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Copy each token of x [..., hidden] once for each of its expert_ids [..., k], by expert.
+
+    Gives rows [tokens * k, hidden], in token order within an expert; int32 row_index [..., k],
+    the row that each choice became; and int32 offsets [num_experts], each expert's end row."""
+
+def moe_topk(logits: Tensor, k: int, normalize: bool = True, scoring: str = 'softmax', bias: Tensor | None = None, groups: int = 1, top_groups: int = 1, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+    """The k experts that score best by the \"softmax\" or \"sigmoid\" of logits [..., experts].
+
+    Gives weights [..., k] and int64 expert_ids [..., k], best first. Of equals, the lower expert
+    comes first. bias [experts] is added to the scores for choosing only. The experts form `groups`
+    equal groups, each scored by the sum of its two best, and only the best top_groups are chosen
+    from. The weights are the unbiased scores, scaled to a sum of one if asked, times scale."""
+
+def moe_topk_backward(dy: Tensor, logits: Tensor, expert_ids: Tensor, normalize: bool, scoring: str = 'softmax', scale: float = 1.0) -> Tensor:
+    """The gradient of moe_topk's logits, given dy, the gradient of its weights."""
+
+def moe_unpermute(rows: Tensor, row_index: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Give each token the sum of its rows [rows, hidden], times weights [..., k] if given.
+
+    row_index [..., k] is as moe_permute gives it. The weights may have any floating dtype."""
+
+def moe_unpermute_backward(dy: Tensor, rows: Tensor, row_index: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The gradients of moe_unpermute(rows, row_index, weights), given dy, that of its output."""
+
+def multi_tensor_l2norm(tensors: Sequence[Tensor], per_tensor: bool = False) -> tuple[Tensor, Tensor | None]:
+    """The L2 norm [] of all the tensors together, and with per_tensor that of each [tensors].
+
+    Both are float32, or float64 for float64."""
+
+def multi_tensor_scale(tensors: Sequence[Tensor], scale: Tensor, found_inf: Tensor | None = None) -> None:
+    """Multiply every tensor by scale [], in place.
+
+    found_inf [] becomes 1 if a result is infinite or NaN, and otherwise keeps its value."""
+
+def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor, scale: float | None = None) -> Tensor:
+    """Attention of one new token q [B, H, D] over caches [blocks, block_size, kv_heads, D].
+
+    Sequence b is the first seq_lens[b] tokens of the blocks block_table[b]; what follows them is
+    ignored, and an empty one gives zeros. The scale is 1 / sqrt(D) unless given."""
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-06, offset: float = 0.0, round_first: bool = True) -> Tensor:
+    """Normalise x [..., hidden] by its root mean square and scale by offset + weight [hidden].
+
+    round_first rounds the normalised x to its dtype before scaling, as Llama does. Without it,
+    the product is taken in float32 and rounded once, as Gemma does."""
+
+def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
+    """The gradients of rms_norm(x, weight, eps, offset), given dy, the gradient of its output."""
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, unsqueeze_dim: int = 1, partial: bool = False) -> tuple[Tensor, Tensor]:
+    """Rotate q and k [B, heads, S, D] by tables [S, D], [1, S, D] or [B, S, D].
+
+    Column i pairs with i + D/2, or with its neighbour if interleaved. As in transformers,
+    unsqueeze_dim=2 takes and gives [B, S, heads, D]. If partial, the tables may be R < D wide:
+    the first R columns rotate as if they were all, and the rest pass through."""
+
+def rope_backward(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, unsqueeze_dim: int, partial: bool = False) -> tuple[Tensor, Tensor]:
+    """The transpose of rope: given its outputs' gradients as q and k, its inputs' gradients."""
+
+def rope_cache(qkv: Tensor, k_cache: Tensor, v_cache: Tensor, slot: Tensor, positions: Tensor, cos: Tensor | None = None, sin: Tensor | None = None, q_norm_weight: Tensor | None = None, k_norm_weight: Tensor | None = None, eps: float = 1e-06, offset: float = 0.0, round_first: bool = True, interleaved: bool = False) -> Tensor:
+    """Split qkv [R, (H + 2G) * D] into heads, rotate q and k, store k and v, and give q [R, H, D].
+
+    The rows are T tokens of each of B sequences in turn. Token t's k and v go to place slot [1] + t
+    of the caches [B, G, S, D], or nowhere if that is out of range.
+    A norm weight [D] first applies rms_norm to each head. Then the first W <= D columns rotate, as
+    in rope, by row positions[r] of the tables cos and sin [P, W], or by the nearest row there is."""
+
+def rope_matrix(x: Tensor, matrix: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    """x * cos + (x @ matrix) * sin, for x [B, H, S, D] and tables [S, D] or [1, 1, S, D].
+
+    Any matrix [D, D] is right. A signed permutation, as every rotary layout is, is fastest."""
+
+def rope_matrix_backward(dy: Tensor, matrix: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    """The gradient of rope_matrix for x: dy * cos + (dy * sin) @ matrix.T."""
+
+def sample(logits: Tensor, uniform: Tensor | None = None, seen: Tensor | None = None, banned: Tensor | None = None, repetition_penalty: float = 1.0, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
+    """The next token, int64 [R], for each row of logits [R, V].
+
+    The classes that are seen [R, V] take the penalty, and those in banned [n] are out; ids that are
+    no class are ignored. Without uniform, the result is the best class, the lowest of equals.
+    Otherwise temperature, top_k, top_p and min_p apply in that order, as in transformers, and
+    classes of equal score stay or go together. The result is then the lowest id at which the
+    cumulative probability exceeds uniform [R], which is in [0, 1)."""
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) * up. The two halves of one packed projection are read without a copy."""
+
+def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of swiglu(gate, up), given dy, the gradient of its output."""
+
+def swiglu_recompute_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """swiglu_backward, and in the same pass swiglu(gate, up) again."""
