@@ -168,7 +168,10 @@ def test_warnings_from_the_compilers_own_headers_are_not(scaffold):
         __attribute__((target("avx512f"))) float sum(__m512 x) { return _mm512_reduce_add_ps(x); }
         #endif
     """
-    configure(answering(scaffold, code, "1"), flags=["-Wall", "-Wextra"])
+    write(
+        scaffold, {KERNEL: code + 'extern "C" const OpforgeKernel* opforge_kernel() { return 0; }'}
+    )
+    configure(scaffold, flags=["-Wall", "-Wextra"])
 
     assert "warning" not in cli("build", scaffold, "--platform=cpu").stderr
 
