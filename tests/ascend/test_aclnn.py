@@ -1,9 +1,10 @@
-"""Kernels are built as for an NPU, by a stand-in bisheng, and then run on the CPU's tensors."""
+"""Kernels are built as for an NPU, against a stand-in CANN, and then run on the CPU's tensors."""
 
 import ctypes
 import dataclasses
 import gc
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,18 +14,15 @@ import torch
 
 import opforge
 from opforge import platforms
-from opforge.build.project import build_project
 from opforge.cli.scaffold import create_project
 from opforge.frameworks.torch import host
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.runners import as_callable, make_runner
 from opforge.project.model import open_project
 from opforge.runtime.implementations import Native
-from support import REPOSITORY, cli, python, run, write
+from support import cli, python, write
 from support.docs import blocks
-from support.sdks import Machine
 
-CANN = Path(__file__).parent / "cann"
 MIX = {
     "op.py": """
         from opforge import LaunchOnly, Tensor, float32, operator
@@ -58,12 +56,6 @@ MIX = {
 }
 
 
-def build_opapi(path, *flags):
-    options = ("-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libopapi.so", f"-I{CANN}/include")
-    path.parent.mkdir(exist_ok=True)
-    run("g++", *options, *flags, CANN / "opapi.cc", "-o", path)
-
-
 @dataclasses.dataclass
 class Built:
     project: Path
@@ -86,36 +78,24 @@ class Built:
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """A new project: its skeleton as `tiled`, the manual's wrapper as scale_add, and mix."""
+def built(tmp_path_factory, cann):
+    """A new project: its skeleton as `tiled`, the manual's wrappers, and mix."""
     root = tmp_path_factory.mktemp("ascend")
     package = root / "myops/src" / create_project(root / "myops", ["ascend"])
     shutil.copytree(package / "scale_add", package / "tiled")
-    contract = package / "tiled/op.py"
-    contract.write_text(contract.read_text().replace("scale_add", "tiled"))
-    write(package / "scale_add", {"ascend.asc": blocks("docs/ascend.md", "cpp")[0]})
+    contract = (package / "tiled/op.py").read_text()
+    write(package / "tiled", {"op.py": contract.replace("scale_add", "tiled")})
+    wrapper, steps = blocks("docs/ascend.md", "cpp")
+    (package / "scale_add/ascend.asc").unlink()
+    write(package / "scale_add", {"ascend.cc": wrapper})
+    halves = re.sub(r"  static auto.*?\n  }\n", lambda _: steps, wrapper, flags=re.DOTALL)
+    write(
+        package / "halves", {"ascend.cc": halves, "op.py": contract.replace("scale_add", "halves")}
+    )
     write(package / "mix", MIX)
-
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setenv("OPFORGE_CACHE_DIR", str(root / "cache"))
-        machine = Machine(root / "machine", monkeypatch)
-        home = machine.sdk("ascend")
-        shutil.copytree(CANN / "include", home / "include", dirs_exist_ok=True)
-        build_opapi(home / "lib64/libopapi.so")
-        outcomes = build_project(open_project(root / "myops"), ["ascend"])
-    assert [outcome.reason for outcome in outcomes] == [None] * 3
+    libraries = cann.build(open_project(root / "myops"))
     host.attach()
-    cann = ctypes.CDLL(home / "lib64/libopapi.so")
-    cann.stand_in_report.restype = ctypes.c_char_p
-    libraries = {outcome.name: outcome.path for outcome in outcomes}
-    return Built(root / "myops", libraries, cann)
-
-
-@pytest.fixture(params=[True, False], ids=["repeatable", "single use"])
-def repeatable(request, monkeypatch):
-    if not request.param:
-        monkeypatch.setenv("STAND_IN_CANNOT_REPEAT", "1")
-    return request.param
+    return Built(root / "myops", libraries, cann.library)
 
 
 def counting(*shape, start=0):
@@ -133,20 +113,19 @@ def counting(*shape, start=0):
         lambda x: x[:0],
     ],
 )
-def test_each_launch_reads_its_own_tensors_through_their_strides(built, repeatable, view):
+def test_each_launch_reads_its_own_tensors_through_their_strides(built, view):
     pairs = [[view(counting(2, 4, 5, start=100 * i + j)) for j in (0, 7)] for i in range(3)]
-    made = built.cann.stand_in_executors_made()
-    add = built.plan("scale_add", *pairs[0], 0.5)
-    assert built.cann.stand_in_executors_made() - made == 1
-    results = [add(x, y, 0.5) for x, y in pairs]
-    assert all(torch.equal(z, 0.5 * x + y) for z, (x, y) in zip(results, pairs, strict=True))
-    assert built.cann.stand_in_executors_made() - made == (1 if repeatable else 4)
-    assert built.live() == ((1, 4) if repeatable else (0, 0))
-    del add
+    for x, y in pairs:
+        assert torch.equal(built.plan("scale_add", x, y, 0.5)(x, y, 0.5), 0.5 * x + y)
     assert built.live() == (0, 0)
 
 
-def test_every_kind_of_parameter_arrives(built, repeatable):
+def test_operators_in_a_row_share_scratch_that_their_workspace_leaves_alone(built):
+    x, y = counting(3, 50), counting(3, 50, start=7)
+    assert torch.equal(built.plan("halves", x, y, 3.0)(x, y, 3.0), 3 * x + y)
+
+
+def test_every_kind_of_parameter_arrives(built):
     x, y, z = (counting(1, 2, 3, start=start) for start in (0, 10, 100))
     for args, total, report in [
         ((x, y, z, 1.5, [3, -1], "näh", 0), x + y + z, "[1.5] [7] [8] [3,-1]"),
@@ -169,7 +148,7 @@ def test_a_launch_only_value_is_not_frozen_into_the_executor(built):
         assert f"number={step}" in built.cann.stand_in_report().decode()
 
 
-def test_threads_that_share_an_executor_keep_their_own_addresses(built):
+def test_threads_that_share_a_plan_keep_their_own_addresses(built):
     add = built.plan("scale_add", counting(64), counting(64), 1.0)
 
     def work(number):
@@ -181,8 +160,8 @@ def test_threads_that_share_an_executor_keep_their_own_addresses(built):
 
 
 def test_what_cann_does_not_support_is_declined_in_its_words(built):
-    x = counting(3).bfloat16()
-    reason = "aclnnAdd refuses these arguments: EZ1001: no support for dtype 27"
+    x = counting(3).double()
+    reason = "aclnnAdd refuses these arguments: EZ1001: no support for dtype 11"
     assert built.plan("scale_add", x, x, 1.0) == reason
 
 
@@ -195,7 +174,7 @@ def test_what_cann_does_not_support_is_declined_in_its_words(built):
     ],
 )
 def test_a_failure_raises_with_canns_message_and_frees_everything(
-    built, repeatable, monkeypatch, function, message
+    built, monkeypatch, function, message
 ):
     monkeypatch.setenv("STAND_IN_FAILS", function)
     x = counting(3)
@@ -204,58 +183,34 @@ def test_a_failure_raises_with_canns_message_and_frees_everything(
     assert built.live() == (0, 0)
 
 
-def test_a_launch_never_runs_on_stale_addresses_or_too_little_workspace(
-    built, repeatable, monkeypatch
-):
+def test_a_launch_never_runs_on_too_little_workspace(built, monkeypatch):
     x = counting(3)
     add = built.plan("scale_add", x, x, 1.0)
-    monkeypatch.setenv("STAND_IN_FAILS", "aclSetTensorAddr" if repeatable else "Growth")
-    message = "aclSetTensorAddr returned" if repeatable else "wants 13 bytes of workspace, but 12"
-    with pytest.raises(opforge.Error, match=message):
+    monkeypatch.setenv("STAND_IN_FAILS", "Growth")
+    with pytest.raises(opforge.Error, match="wants 13 bytes of workspace, but 12"):
         add(x, x, 1.0)
     built.cann.aclGetRecentErrMsg()
 
 
-EVICTION = """
+ON_AN_OLD_RELEASE = """
     import ctypes, sys, torch, opforge
-    from opforge.runtime import libraries
     cann = ctypes.CDLL(sys.argv[1])
-    libraries.find_library = lambda *_: sys.argv[3]
     ops = opforge.load(sys.argv[2])
-    for size in range(1, 9):
-        x = torch.arange(float(size))
-        for _ in range(2):
-            assert torch.equal(ops.scale_add(x, x, 2.0), 3 * x)
+    opforge.register("myops::scale_add", "vendor.cpu", sys.argv[3], platform="cpu")
+    x = torch.arange(3.0)
+    assert all(torch.equal(ops.scale_add(x, x, 2.0), 3 * x) for _ in range(3))
     print(cann.stand_in_executors_made(), cann.stand_in_live_executors())
     """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "made_and_live"), [((), "8 2"), (("-DOLD_RELEASE",), "24 8")])
-def test_the_plan_cache_frees_what_it_evicts(built, tmp_path, flags, made_and_live):
-    library = built.cann._name
-    if flags:
-        build_opapi(library := tmp_path / "old/libopapi.so", *flags)
-    arguments = (library, built.project, built.libraries["scale_add"])
-    done = python(EVICTION, *arguments, env={"OPFORGE_PLAN_CACHE_SIZE": 2})
-    assert done.stdout.strip() == made_and_live
+def test_a_release_that_cannot_destroy_an_executor_leaks_one_for_each_plan(built, cann, tmp_path):
+    write(tmp_path, {"exports": "{ local: aclDestroyAclOpExecutor; };"})
+    library = cann.link(tmp_path, f"-Wl,--version-script={tmp_path}/exports")
 
+    done = python(ON_AN_OLD_RELEASE, library, built.project, built.libraries["scale_add"])
 
-@pytest.mark.slow
-def test_a_hosts_byte_offset_becomes_the_views_offset(built, tmp_path):
-    """PyTorch's offsets arrive folded into the address, so this host is written by hand."""
-    includes = (f"-I{REPOSITORY}/src/opforge/include", f"-I{CANN}/include")
-    sources = (CANN.parent / "offset_host.cc", CANN / "opapi.cc")
-    run(
-        "g++",
-        "-std=c++17",
-        "-fsanitize=address,undefined",
-        *includes,
-        *sources,
-        "-o",
-        tmp_path / "a",
-    )
-    assert run(tmp_path / "a").stdout.split() == ["2", "4", "3", "5"]
+    assert done.stdout.split() == ["4", "1"]
 
 
 @pytest.mark.parametrize("count", [0, 1, 4096, 4097, 41 * 4096 + 3])
@@ -263,6 +218,19 @@ def test_the_skeletons_tiles_cover_every_element(built, count):
     x, y = counting(count), counting(count, start=5)
     assert torch.equal(built.plan("tiled", x, y, 2.0)(x, y, 2.0), 2 * x + y)
     assert built.plan("tiled", x.half(), y.half(), 2.0) == "has no float16 variant"
+
+
+def test_the_skeleton_reports_a_launch_that_failed(built, monkeypatch):
+    monkeypatch.setenv("STAND_IN_LAUNCH_FAILS", "1")
+    x = counting(3)
+    with pytest.raises(opforge.Error, match="the launch returned 507015"):
+        built.plan("tiled", x, x, 2.0)(x, x, 2.0)
+
+
+def test_the_skeleton_does_not_build_for_a_chip_on_which_it_would_copy_nothing(built, cann):
+    (outcome,) = cann.outcomes(open_project(built.project), ["tiled"], ["Ascend310P3"])
+
+    assert "DataCopyPad copies nothing on a 310P" in outcome.reason
 
 
 def test_new_adds_a_skeleton_that_says_it_was_never_compiled(tmp_path):

@@ -11,7 +11,8 @@ from support.library import LIBRARY
 
 pytestmark = pytest.mark.slow
 
-NAMES = sorted(path.parent.name for path in LIBRARY.root.rglob("portable.py"))
+FILES = ("portable.py", "vendor_ascend_triton.py")
+NAMES = sorted({path.parent.name for file in FILES for path in LIBRARY.root.rglob(file)})
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Loops and products that work on each of Triton's back ends, and in its interpreter."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 MAX_STAGES = 2 if torch.version.hip else 5
 """Of a pipelined loop. Deeper ones outgrow the 64 KB of shared memory that ROCm devices have."""
 
-if triton.knobs.runtime.interpret:
+if os.environ.get("TRITON_INTERPRET") == "1":  # triton-ascend 3.2 has no triton.knobs.
 
     def steps(*bounds: Any) -> range:
         # The interpreter holds a scalar as an array, which NumPy 2.4 no longer takes for an int.
@@ -20,7 +21,7 @@ if triton.knobs.runtime.interpret:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
 
 else:
-    steps = tl.range
+    steps = tl.range  # triton-ascend 3.2 takes it only as an attribute of this module.
 
     @triton.jit
     def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:

@@ -5,13 +5,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from opforge import platforms
 from opforge.errors import Error, Unavailable
 from opforge.platforms import Platform
-from opforge.project.model import OperatorFolder
+from opforge.platforms.tools import release
+from opforge.project.model import LIBRARY_ROOT, OperatorFolder
 from opforge.runtime import growth, libraries, plugin_sources
 from opforge.runtime.adapter import (
     Call,
@@ -102,6 +104,8 @@ class Native(Implementation):
         return self._why_too_old(kernel.taken, values) or kernel
 
     def prepare(self, call: Call) -> Prepared | str:
+        if call.device.arch is None and self.platform.needs_known_arch:
+            return f"opforge does not know which of {self.platform.name}'s chips this device is"
         kernel = self.kernel_for(call.device.arch, call.values)
         if isinstance(kernel, str):
             return kernel
@@ -223,6 +227,20 @@ class Triton(Python):
         return super().why_not_on(device)
 
 
+class LibraryTriton(Triton):
+    """The library's kernels are shaped for GPUs, and written for one release of Triton onwards."""
+
+    def why_not_on(self, device: Device) -> str | None:
+        if device.type == "npu":
+            return "has tiles and grids for a GPU, which an NPU cannot hold"
+        return super().why_not_on(device)
+
+    def prepare(self, call: Call) -> Prepared | str:
+        if not self._absence and release(found := import_module("triton").__version__) < (3, 6):
+            return f"needs Triton 3.6 or newer, and this is {found}"
+        return super().prepare(call)
+
+
 def own_implementations(folder: OperatorFolder) -> Iterator[Implementation]:
     """What an operator's folder holds, in the default order."""
     for platform in platforms.known().values():
@@ -231,7 +249,8 @@ def own_implementations(folder: OperatorFolder) -> Iterator[Implementation]:
     names = sorted(os.listdir(folder.path))
     for kind in ("vendor", "portable"):
         if kind == "portable" and "portable.py" in names:
-            yield Triton(folder, TRITON, folder.path / "portable.py")
+            made = LibraryTriton if folder.project.root == LIBRARY_ROOT else Triton
+            yield made(folder, TRITON, folder.path / "portable.py")
         for name in names:
             if name.startswith(f"{kind}_") and name.endswith(".py"):
                 yield Python(folder, name[:-3].replace("_", ".", 1).lower(), folder.path / name)

@@ -1,278 +1,176 @@
-// A stand-in for CANN's aclnn libraries. It computes on the host, and holds callers to the
-// protocol. With -DOLD_RELEASE it lacks the functions that repeat an executor.
-#include <aclnnop/aclnn_add.h>
-#include <aclnnop/aclnn_mix.h>
+// A stand-in for CANN's operators. They compute on the host, and refuse what CANN's documentation
+// rules out on a 910B.
+#include <cmath>
 
-#include <atomic>
-#include <cstdlib>
-#include <sstream>
-#include <string>
-#include <thread>
-#include <vector>
+#include "operators.h"
+#include "runtime.h"
+
+#define REQUIRE(...) \
+  if (!(__VA_ARGS__)) return fail(no_tiling, "needs " #__VA_ARGS__)
+
+// Defines both phases. The body ends with COMPUTE(name, inputs, output, element).
+#define OPERATOR(name, ...)                                                                 \
+  aclnnStatus name(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream) { \
+    return run(workspace, bytes, executor);                                                 \
+  }                                                                                         \
+  aclnnStatus name##GetWorkspaceSize(__VA_ARGS__, uint64_t* bytes, aclOpExecutor** executor)
+#define COMPUTE(...) return prepare(__VA_ARGS__, bytes, executor)
 
 namespace {
 
-constexpr aclnnStatus invalid_parameter = 161002, inner_error = 561000;
+using Tensor = const aclTensor*;
 
-std::atomic<int> live_objects, live_executors, executors_made;
-thread_local std::string message, shown_message, report;
+double silu(double x) { return x / (1 + std::exp(-x)); }
 
-template <std::atomic<int>& count>
-struct Counted {
-  Counted() { ++count; }
-  Counted(const Counted&) { ++count; }
-  ~Counted() { --count; }
-};
-
-aclnnStatus fail(aclnnStatus status, const std::string& text) {
-  message += text;
-  return status;
+double product(Tensor left, Tensor right, int64_t index) {
+  const int64_t depth = right->shape[0], columns = right->shape[1];
+  double sum = 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    sum += (*left)[index / columns * depth + k] * (*right)[k * columns + index % columns];
+  }
+  return sum;
 }
 
-// STAND_IN_FAILS names the function that is to fail.
-bool told_to_fail(const std::string& function) {
-  const char* setting = getenv("STAND_IN_FAILS");
-  return setting && setting == function && fail(inner_error, "EZ9999: 100% broken " + function);
-}
-
-template <typename T>
-aclnnStatus destroy(const T* object) {
-  delete object;
+aclnnStatus check_product(Tensor left, Tensor right, Tensor out, int8_t cube_math) {
+  REQUIRE(left->shape.size() == 2 && right->shape.size() == 2);
+  REQUIRE(left->shape[1] == right->shape[0]);
+  REQUIRE(out->shape == Sizes{left->shape[0], right->shape[1]});
+  REQUIRE(cube_math == 0);  // Any other lowers the precision.
   return 0;
 }
 
-struct Numbers : Counted<live_objects> {
-  std::vector<double> values;
-};
-
-template <typename Array, typename T>
-Array* numbers(const T* values, uint64_t count) {
-  auto* array = new Array;
-  array->values.assign(values, values + count);
-  return array;
-}
-
-template <typename T>
-struct List : Counted<live_objects> {
-  std::vector<const T*> items;
-  List(const T* const* first, uint64_t count) : items(first, first + count) {}
-  ~List() {
-    for (const T* item : items) delete item;
+aclnnStatus rotary(const char* name, Tensor x, Tensor cos, Tensor sin, int64_t mode, Tensor matrix,
+                   Tensor out, uint64_t* bytes, aclOpExecutor** executor) {
+  REQUIRE(x->shape.size() == 4 && cos->shape.size() == 4 && cos->shape == sin->shape);
+  REQUIRE(out->shape == x->shape && out->contiguous());
+  const int64_t batch = x->shape[0], width = x->shape[3];
+  REQUIRE(cos->shape[3] == width && width % 2 == 0 && width < 896);
+  REQUIRE(cos->shape[0] == 1 || (cos->shape[0] == batch && mode == 0));
+  const bool heads_last = cos->shape[1] == x->shape[1] && cos->shape[2] == 1;
+  REQUIRE(heads_last || (cos->shape[1] == 1 && cos->shape[2] == x->shape[2]));
+  const int64_t heads = x->shape[heads_last ? 2 : 1];
+  REQUIRE(mode == 0 ? batch < 1000 && heads < 1000 : mode == 1 && batch * heads < 1000);
+  if (mode == 0 && !heads_last) {
+    const bool whole_blocks = width / 2 % (x->dtype == ACL_FLOAT ? 8 : 16) == 0;
+    REQUIRE(whole_blocks ? batch * heads <= 8 * x->shape[2] : width >= 80);
   }
-};
+  REQUIRE(!matrix || (matrix->shape == Sizes{width, width} && matrix->contiguous()));
 
-std::ostream& operator<<(std::ostream& out, const Numbers* numbers) {
-  if (!numbers) return out << "none ";
-  out << "[";
-  for (const double& value : numbers->values)
-    out << (&value == &numbers->values[0] ? "" : ",") << value;
-  return out << "] ";
-}
-
-}  // namespace
-
-struct aclScalar : Numbers {};
-struct aclIntArray : Numbers {};
-struct aclFloatArray : Numbers {};
-struct aclBoolArray : Numbers {};
-
-struct aclTensor : Counted<live_objects> {
-  std::vector<int64_t> shape, strides;
-  int64_t offset, storage = 1, count = 1;
-  aclDataType dtype;
-  aclFormat format;
-  void* data;
-
-  int64_t place(int64_t index) const {
-    int64_t place = offset;
-    for (size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {
-      place += index % shape[axis] * strides[axis];
-    }
-    return place;
-  }
-};
-
-struct aclTensorList : List<aclTensor> {
-  using List::List;
-};
-struct aclScalarList : List<aclScalar> {
-  using List::List;
-};
-
-// out = the sum of the other tensors, each times its weight. Addresses are found by index.
-struct aclOpExecutor : Counted<live_executors> {
-  struct Operand {
-    size_t index, position;
-    const aclTensor* tensor;
-    double weight;
-    void* data = tensor->data;
-
-    float& operator[](int64_t i) const { return static_cast<float*>(data)[tensor->place(i)]; }
+  const auto turned = [=](int64_t i) {
+    if (matrix) return product(x, matrix, i);
+    const int64_t step = mode == 0 ? width / 2 : 1;
+    return i / step % 2 ? (*x)[i - step] : -(*x)[i + step];
   };
-  std::vector<Operand> operands;  // The output is last.
-  std::string report;
-  const char* text = "";  // The caller's own.
-  bool repeatable = false;
-
-  aclnnStatus point(size_t index, size_t position, const aclTensor* tensor, void* data) {
-    for (Operand& operand : operands) {
-      if (repeatable && operand.index == index && operand.position == position &&
-          operand.tensor == tensor) {
-        operand.data = data;
-        std::this_thread::yield();  // Gives a race every chance to show.
-        return 0;
-      }
-    }
-    return fail(invalid_parameter, "no such tensor at that index");
-  }
-};
-
-namespace {
-
-aclnnStatus prepare(const aclOpExecutor& made, uint64_t* bytes, aclOpExecutor** executor) {
-  if (told_to_fail("GetWorkspaceSize")) return inner_error;
-  for (const auto& operand : made.operands) {
-    const aclTensor& tensor = *operand.tensor;
-    if (tensor.dtype != ACL_FLOAT) {
-      return fail(invalid_parameter,
-                  "EZ1001: no support for dtype " + std::to_string(tensor.dtype));
-    }
-    if (tensor.count > 0 && tensor.place(tensor.count - 1) >= tensor.storage) {
-      return fail(inner_error, "a view is larger than its storage");
-    }
-  }
-  *bytes = made.operands.back().tensor->count * sizeof(float) + told_to_fail("Growth");
-  *executor = new aclOpExecutor(made);
-  ++executors_made;
-  return 0;
-}
-
-aclnnStatus run(void* workspace, uint64_t bytes, aclOpExecutor* executor) {
-  const auto& out = executor->operands.back();
-  const int64_t count = out.tensor->count;
-  aclnnStatus status = told_to_fail("Run") ? inner_error : 0;
-  if (bytes < count * sizeof(float)) status = fail(inner_error, "the workspace is too small");
-  for (int64_t i = 0; i < count && status == 0; ++i) {
-    float& sum = static_cast<float*>(workspace)[i] = 0;
-    for (const auto& term : executor->operands) sum += &term == &out ? 0 : term.weight * term[i];
-    out[i] = sum;
-  }
-  report = executor->report + executor->text;
-  if (!executor->repeatable) delete executor;
-  return status;
+  COMPUTE(name, {x, cos, sin}, out,
+          [=, c = cos->expand(x->shape), s = sin->expand(x->shape)](int64_t i) {
+            return (*x)[i] * c[i] + turned(i) * s[i];
+          });
 }
 
 }  // namespace
 
-extern "C" {
-
-int stand_in_live_objects() { return live_objects; }
-int stand_in_live_executors() { return live_executors; }
-int stand_in_executors_made() { return executors_made; }
-const char* stand_in_report() { return report.c_str(); }
-
-const char* aclGetRecentErrMsg() {
-  shown_message.clear();
-  shown_message.swap(message);
-  return shown_message.empty() ? nullptr : shown_message.c_str();
+OPERATOR(aclnnAdd, Tensor self, Tensor other, const aclScalar* alpha, aclTensor* out) {
+  COMPUTE("Add", {self, other}, out, [=, term = other->expand(out->shape)](int64_t i) {
+    return (*self)[i] + alpha->values[0] * term[i];
+  });
 }
 
-aclTensor* aclCreateTensor(const int64_t* shape, uint64_t axes, aclDataType dtype,
-                           const int64_t* strides, int64_t offset, aclFormat format,
-                           const int64_t* storage_shape, uint64_t storage_axes, void* data) {
-  auto* tensor = new aclTensor;
-  tensor->shape.assign(shape, shape + axes);
-  tensor->strides.assign(strides, strides + axes);
-  for (uint64_t axis = 0; axis < axes; ++axis) tensor->count *= shape[axis];
-  for (uint64_t axis = 0; axis < storage_axes; ++axis) tensor->storage *= storage_shape[axis];
-  tensor->offset = offset;
-  tensor->dtype = dtype;
-  tensor->format = format;
-  tensor->data = data;
-  return tensor;
+OPERATOR(aclnnInplaceAdd, Tensor self, Tensor other, const aclScalar* alpha) {
+  return aclnnAddGetWorkspaceSize(self, other, alpha, const_cast<aclTensor*>(self), bytes,
+                                  executor);
 }
 
-aclScalar* aclCreateScalar(void* value, aclDataType dtype) {
-  if (told_to_fail("aclCreateScalar")) return nullptr;
-  if (dtype == ACL_DOUBLE) return numbers<aclScalar>(static_cast<double*>(value), 1);
-  if (dtype == ACL_INT64) return numbers<aclScalar>(static_cast<int64_t*>(value), 1);
-  return nullptr;
+OPERATOR(aclnnInplaceMul, aclTensor* self, Tensor other) {
+  REQUIRE(self->shape == other->shape);
+  COMPUTE("Mul", {self, other}, self, [=](int64_t i) { return (*self)[i] * (*other)[i]; });
 }
 
-aclTensorList* aclCreateTensorList(const aclTensor* const* items, uint64_t count) {
-  return new aclTensorList(items, count);
-}
-aclScalarList* aclCreateScalarList(const aclScalar* const* items, uint64_t count) {
-  return new aclScalarList(items, count);
-}
-aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t count) {
-  return numbers<aclIntArray>(values, count);
-}
-aclFloatArray* aclCreateFloatArray(const float* values, uint64_t count) {
-  return numbers<aclFloatArray>(values, count);
-}
-aclBoolArray* aclCreateBoolArray(const bool* values, uint64_t count) {
-  return numbers<aclBoolArray>(values, count);
+OPERATOR(aclnnInplaceMuls, aclTensor* self, const aclScalar* other) {
+  COMPUTE("Muls", {self}, self, [=](int64_t i) { return (*self)[i] * other->values[0]; });
 }
 
-aclnnStatus aclDestroyTensor(const aclTensor* it) { return destroy(it); }
-aclnnStatus aclDestroyTensorList(const aclTensorList* it) { return destroy(it); }
-aclnnStatus aclDestroyScalar(const aclScalar* it) { return destroy(it); }
-aclnnStatus aclDestroyScalarList(const aclScalarList* it) { return destroy(it); }
-aclnnStatus aclDestroyIntArray(const aclIntArray* it) { return destroy(it); }
-aclnnStatus aclDestroyFloatArray(const aclFloatArray* it) { return destroy(it); }
-aclnnStatus aclDestroyBoolArray(const aclBoolArray* it) { return destroy(it); }
-
-#ifndef OLD_RELEASE
-aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor* executor) {
-  if (getenv("STAND_IN_CANNOT_REPEAT")) return fail(inner_error, "cannot be repeated");
-  executor->repeatable = true;
-  return 0;
-}
-aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor) { return destroy(executor); }
-aclnnStatus aclSetTensorAddr(aclOpExecutor* executor, size_t index, aclTensor* tensor, void* data) {
-  return told_to_fail("aclSetTensorAddr") ? inner_error : executor->point(index, 0, tensor, data);
-}
-aclnnStatus aclSetDynamicTensorAddr(aclOpExecutor* executor, size_t index, size_t position,
-                                    aclTensorList* list, void* data) {
-  return executor->point(index, position, list->items.at(position), data);
-}
-#endif
-
-aclnnStatus aclnnAddGetWorkspaceSize(const aclTensor* self, const aclTensor* other,
-                                     const aclScalar* alpha, aclTensor* out, uint64_t* bytes,
-                                     aclOpExecutor** executor) {
-  aclOpExecutor made;
-  made.operands = {{0, 0, self, 1}, {1, 0, other, alpha->values[0]}, {2, 0, out, 0}};
-  return prepare(made, bytes, executor);
+OPERATOR(aclnnSilu, Tensor self, aclTensor* out) {
+  REQUIRE(self->shape == out->shape);
+  COMPUTE("Silu", {self}, out, [=](int64_t i) { return silu((*self)[i]); });
 }
 
-aclnnStatus aclnnMixGetWorkspaceSize(const aclTensor* absent, const aclTensor* optional,
-                                     const aclTensorList* terms, const aclScalar* scalar,
-                                     const aclScalarList* scalars, const aclIntArray* ints,
-                                     const aclFloatArray* floats, const aclBoolArray* bools,
-                                     char* text, aclDataType dtype, int8_t number, aclTensor* out,
-                                     uint64_t* bytes, aclOpExecutor** executor) {
-  aclOpExecutor made;
-  if (absent) made.operands.push_back({0, 0, absent, 1});
-  if (optional) made.operands.push_back({1, 0, optional, 1});
-  for (size_t i = 0; i < terms->items.size(); ++i)
-    made.operands.push_back({2, i, terms->items[i], 1});
-  made.operands.push_back({3, 0, out, 0});
+OPERATOR(aclnnRelu, Tensor self, Tensor out) {
+  REQUIRE(self->shape == out->shape);
+  COMPUTE("Relu", {self}, out, [=](int64_t i) { return (*self)[i] < 0 ? 0 : (*self)[i]; });
+}
+
+OPERATOR(aclnnGeluV2, Tensor x, int64_t approximate, aclTensor* y) {
+  REQUIRE(x->shape == y->shape);
+  COMPUTE("Gelu", {x}, y, [=](int64_t i) {
+    const double at = (*x)[i], bent = std::sqrt(2 / M_PI) * (at + 0.044715 * at * at * at);
+    return at / 2 * (1 + (approximate == 1 ? std::tanh(bent) : std::erf(at * M_SQRT1_2)));
+  });
+}
+
+OPERATOR(aclnnSwiGlu, Tensor x, int64_t dim, Tensor out) {
+  const int64_t width = out->shape.back();
+  REQUIRE(dim == -1 && x->shape.back() == 2 * width && x->count == 2 * out->count);
+  REQUIRE(x->contiguous() && out->contiguous());
+  COMPUTE("SwiGlu", {x}, out, [=](int64_t i) {
+    const int64_t first = i + i / width * width;
+    return silu((*x)[first]) * (*x)[first + width];
+  });
+}
+
+OPERATOR(aclnnRmsNorm, Tensor x, Tensor gamma, double epsilon, Tensor y, Tensor rstd) {
+  Sizes reduced = x->shape;
+  const int64_t width = std::exchange(reduced.back(), 1);
+  REQUIRE(width > 0 && gamma->shape == Sizes{width} && y->shape == x->shape && y->contiguous());
+  REQUIRE(rstd && rstd->shape == reduced && rstd->dtype == ACL_FLOAT && rstd->contiguous());
+  COMPUTE("RmsNorm", {x, gamma}, y, [=](int64_t i) {
+    if (i % width == 0) {
+      double squares = 0;
+      for (int64_t k = i; k < i + width; ++k) squares += (*x)[k] * (*x)[k];
+      rstd->set(i / width, 1 / std::sqrt(squares / width + epsilon));
+    }
+    return (*x)[i] * (*rstd)[i / width] * (*gamma)[i % width];
+  });
+}
+
+OPERATOR(aclnnMm, Tensor self, Tensor mat2, aclTensor* out, int8_t cube_math) {
+  if (const aclnnStatus status = check_product(self, mat2, out, cube_math)) return status;
+  COMPUTE("Mm", {self, mat2}, out, [=](int64_t i) { return product(self, mat2, i); });
+}
+
+OPERATOR(aclnnAddmm, Tensor self, Tensor mat1, Tensor mat2, const aclScalar* beta,
+         const aclScalar* alpha, aclTensor* out, int8_t cube_math) {
+  if (const aclnnStatus status = check_product(mat1, mat2, out, cube_math)) return status;
+  REQUIRE(self->shape == out->shape || self->shape == Sizes{out->shape[1]});
+  COMPUTE("Addmm", {self, mat1, mat2}, out, [=, start = self->expand(out->shape)](int64_t i) {
+    return beta->values[0] * start[i] + alpha->values[0] * product(mat1, mat2, i);
+  });
+}
+
+OPERATOR(aclnnRotaryPositionEmbedding, Tensor x, Tensor cos, Tensor sin, int64_t mode,
+         aclTensor* out) {
+  return rotary("Rotary", x, cos, sin, mode, nullptr, out, bytes, executor);
+}
+
+OPERATOR(aclnnRotaryPositionEmbeddingV2, Tensor x, Tensor cos, Tensor sin, int64_t mode,
+         Tensor rotate, aclTensor* out) {
+  return rotary("RotaryV2", x, cos, sin, mode, rotate, out, bytes, executor);
+}
+
+OPERATOR(aclnnMix, Tensor absent, Tensor optional, const aclTensorList* terms,
+         const aclScalar* scalar, const aclScalarList* scalars, const aclIntArray* ints,
+         const aclFloatArray* floats, const aclBoolArray* bools, char* text, aclDataType dtype,
+         int8_t number, aclTensor* out) {
+  REQUIRE(!absent);
+  std::vector<Tensor> inputs = terms->items;
+  if (optional) inputs.push_back(optional);
   std::ostringstream said;
   said << scalar << scalars->items.at(0) << scalars->items.at(1) << ints << floats << bools;
   said << "dtype=" << dtype << " number=" << int{number};
   said << " formats=" << terms->items[0]->format << "," << out->format << " ";
-  made.report = said.str();
-  made.text = text;
-  return prepare(made, bytes, executor);
+  COMPUTE("Mix", inputs, out, [=, said = said.str()](int64_t i) {
+    report = said + text;  // The caller's text must last until now.
+    double sum = 0;
+    for (Tensor term : inputs) sum += (*term)[i];
+    return sum;
+  });
 }
-
-aclnnStatus aclnnAdd(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream) {
-  return run(workspace, bytes, executor);
-}
-aclnnStatus aclnnMix(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream) {
-  return run(workspace, bytes, executor);
-}
-
-}  // extern "C"

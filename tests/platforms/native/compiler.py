@@ -26,6 +26,7 @@ def main(log, *arguments):
 
     *options, _, source, _, output = flags
     marks = [f"-D__{language.upper()}CC__"] if language in ("maca", "musa") else []
+    marks += [f"-D__NPU_ARCH__={n}" for n in re.findall(r"npu-arch=dav-(\d+)", " ".join(arguments))]
     if status := subprocess.call(
         ["g++", *options, *marks, "-O0", "-E", "-xc++", source, "-o", "all.ii"]
     ):

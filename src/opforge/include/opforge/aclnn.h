@@ -1,4 +1,4 @@
-// Wraps one of CANN's aclnn operators as a kernel. It has met only a stand-in for CANN.
+// Wraps CANN's aclnn operators as a kernel. It has met only a stand-in for CANN.
 //
 //   struct ScaleAdd : opforge::aclnn::Kernel<ScaleAdd> {
 //     static auto call(const Args& args) {
@@ -6,26 +6,20 @@
 //     }
 //   };
 //   OPFORGE_KERNEL(ScaleAdd)
+//
+// Each launch makes its own executor, as torch_npu's do, and CANN caches them by shape. Giving a
+// kept one new addresses takes indices that an operator's C signature does not reveal.
 #pragma once
 
 #include <opforge/aclnn_arguments.h>
 #include <opforge/kernel.h>
 
-#include <memory>
-#include <mutex>
 #include <tuple>
 #include <utility>
 
-// Older releases lack these, and their executors run once.
-extern "C" {
-#define OPFORGE_IF_PRESENT __attribute__((weak, visibility("default")))
-OPFORGE_IF_PRESENT aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor*);
-OPFORGE_IF_PRESENT aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor*);
-OPFORGE_IF_PRESENT aclnnStatus aclSetTensorAddr(aclOpExecutor*, size_t, aclTensor*, void*);
-OPFORGE_IF_PRESENT aclnnStatus aclSetDynamicTensorAddr(aclOpExecutor*, size_t, size_t,
-                                                       aclTensorList*, void*);
-#undef OPFORGE_IF_PRESENT
-}
+// Older releases lack it.
+extern "C" __attribute__((weak, visibility("default"))) aclnnStatus
+aclDestroyAclOpExecutor(aclOpExecutor*);
 
 struct Args;
 
@@ -36,7 +30,12 @@ struct Args;
 namespace opforge::aclnn {
 namespace detail {
 
-inline constexpr aclnnStatus invalid_parameter = 161002;  // ACLNN_ERR_PARAM_INVALID
+// An invalid parameter; a shape that has no tiling; and the same, from an operator within another.
+inline bool is_refusal(aclnnStatus status) {
+  return status == 161002 || status == 561002 || status == 561103;
+}
+
+inline uint64_t padded(uint64_t bytes) { return (bytes + 511) / 512 * 512; }
 
 // Reading the message also clears it.
 inline const char* recent_message() {
@@ -58,27 +57,6 @@ struct Executor {
   ~Executor() {
     if (handle && aclDestroyAclOpExecutor) aclDestroyAclOpExecutor(handle);
   }
-
-  bool make_repeatable() {
-    if (!aclSetAclOpExecutorRepeatable || !aclSetTensorAddr || !aclSetDynamicTensorAddr) {
-      return false;
-    }
-    if (aclSetAclOpExecutorRepeatable(handle) == 0) return true;
-    recent_message();  // Or it would be blamed for the next failure.
-    return false;
-  }
-
-  aclnnStatus point_at(const std::vector<void*>& addresses) {
-    for (size_t i = 0; i < addresses.size(); ++i) {
-      const Slot& slot = arguments.slots()[i];
-      const aclnnStatus status =
-          slot.list
-              ? aclSetDynamicTensorAddr(handle, slot.index, slot.position, slot.list, addresses[i])
-              : aclSetTensorAddr(handle, slot.index, slot.tensor, addresses[i]);
-      if (status != 0) return status;
-    }
-    return 0;
-  }
 };
 
 using Run = aclnnStatus (*)(void*, uint64_t, aclOpExecutor*, aclrtStream);
@@ -98,12 +76,6 @@ struct Call<std::tuple<Parameters...>, Values...> {
 
   aclnnStatus prepare(Executor& executor) const {
     return prepare(executor, std::index_sequence_for<Values...>{});
-  }
-
-  Snapshot snapshot() const {
-    Snapshot seen;
-    std::apply([&](const auto&... value) { (seen.add(value), ...); }, values);
-    return seen;
   }
 
  private:
@@ -130,61 +102,94 @@ Call<std::tuple<Parameters...>, Values...> call(const char* name,
 
 }  // namespace detail
 
-// Derived has `static auto call(const Args&)`, which returns an OPFORGE_ACLNN(...).
+// Takes a kernel's operators in order. In plan it sizes their workspace, and in launch runs them.
+class Steps {
+ public:
+  explicit Steps(Plan& plan) : plan_(&plan), workspace_(reinterpret_cast<char*>(1ull << 40)) {}
+  Steps(const Context& context, uint64_t scratch_bytes)
+      : context_(&context), workspace_(context.workspace<char>()), scratch_bytes_(scratch_bytes) {}
+
+  // Null in launch. Addresses cannot be read in plan.
+  Plan* plan() const { return plan_; }
+
+  // A contiguous tensor that lasts for the call. Launch may ask for no more than plan did.
+  View scratch(const Sizes& shape, DType dtype) {
+    const View view(workspace_ + scratch_taken_, dtype, shape);
+    scratch_taken_ += detail::padded(view.numel() * (dtype.bits / 8));
+    if (plan_) scratch_bytes_ = scratch_taken_;
+    if (scratch_taken_ > scratch_bytes_) throw std::runtime_error("it took unplanned scratch");
+    return view;
+  }
+
+  template <typename Call>
+  Status operator()(const Call& call) {
+    return plan_ ? measure(call) : launch(call);
+  }
+
+  uint64_t scratch_bytes() const { return scratch_bytes_; }
+  uint64_t total_bytes() const { return scratch_bytes_ + operator_bytes_; }
+
+ private:
+  template <typename Call>
+  Status measure(const Call& call) {
+    detail::Executor executor;
+    const aclnnStatus status = call.prepare(executor);
+    if (detail::is_refusal(status)) {
+      return plan_->decline("%s refuses these arguments: %s", call.name, detail::recent_message());
+    }
+    OPFORGE_TRY(detail::check(*plan_, call.name, "GetWorkspaceSize", status));
+    if (const auto& tensor = executor.arguments.misaligned()) return plan_->copy(*tensor);
+    if (executor.workspace_bytes > operator_bytes_) operator_bytes_ = executor.workspace_bytes;
+    return ok;
+  }
+
+  // One stream runs them one after another, so they share the workspace behind the scratch.
+  template <typename Call>
+  Status launch(const Call& call) const {
+    detail::Executor executor;
+    OPFORGE_TRY(detail::check(*context_, call.name, "GetWorkspaceSize", call.prepare(executor)));
+    const unsigned long long wanted = executor.workspace_bytes;
+    const unsigned long long planned = context_->raw()->workspace_bytes - scratch_bytes_;
+    if (wanted > planned) {
+      return context_->fail("%s wants %llu bytes of workspace, but %llu when it was planned",
+                            call.name, wanted, planned);
+    }
+    aclOpExecutor* handle = std::exchange(executor.handle, nullptr);  // Running it frees it.
+    const aclnnStatus status =
+        call.run(workspace_ + scratch_bytes_, wanted, handle, context_->stream());
+    return detail::check(*context_, call.name, "", status);
+  }
+
+  Plan* plan_ = nullptr;
+  const Context* context_ = nullptr;
+  char* workspace_;
+  uint64_t scratch_bytes_ = 0, scratch_taken_ = 0, operator_bytes_ = 0;
+};
+
+// Derived has `static auto call(const Args&)`, which returns one OPFORGE_ACLNN(...), or for several
+// operators `static Status run(const Args&, Steps&)`, which hands each to the steps.
 template <typename Derived>
 class Kernel {
  public:
   static constexpr bool strided = true;
 
+  static Status run(const ::Args& args, Steps& steps) { return steps(Derived::call(args)); }
+
   Status plan(const ::Args& args, Plan& plan) {
-    const auto call = Derived::call(args);
-    auto executor = std::make_unique<detail::Executor>();
-    const aclnnStatus status = call.prepare(*executor);
-    if (status == detail::invalid_parameter) {
-      return plan.decline("%s refuses these arguments: %s", call.name, detail::recent_message());
-    }
-    OPFORGE_TRY(detail::check(plan, call.name, "GetWorkspaceSize", status));
-    plan.set_workspace(executor->workspace_bytes);
-    if (executor->make_repeatable()) {
-      kept_ = std::move(executor);
-      planned_ = call.snapshot().values;
-    }
+    Steps steps(plan);
+    OPFORGE_TRY(Derived::run(args, steps));
+    scratch_bytes_ = steps.scratch_bytes();
+    plan.set_workspace(steps.total_bytes());
     return ok;
   }
 
   Status launch(const ::Args& args, const Context& context) const {
-    const auto call = Derived::call(args);
-    if (!kept_) return launch_once(call, context);
-    // An executor holds its scalars' values, and a launch-only one has none yet in plan.
-    const detail::Snapshot now = call.snapshot();
-    if (now.values != planned_) return launch_once(call, context);
-
-    const std::lock_guard<std::mutex> lock(mutex_);  // It holds one call's addresses at a time.
-    OPFORGE_TRY(detail::check(context, "aclSetTensorAddr", "", kept_->point_at(now.addresses)));
-    const aclnnStatus status =
-        call.run(context.workspace(), kept_->workspace_bytes, kept_->handle, context.stream());
-    return detail::check(context, call.name, "", status);
+    Steps steps(context, scratch_bytes_);
+    return Derived::run(args, steps);
   }
 
  private:
-  template <typename Call>
-  static Status launch_once(const Call& call, const Context& context) {
-    detail::Executor executor;
-    OPFORGE_TRY(detail::check(context, call.name, "GetWorkspaceSize", call.prepare(executor)));
-    const unsigned long long wanted = executor.workspace_bytes;
-    const unsigned long long planned = context.raw()->workspace_bytes;
-    if (wanted > planned) {
-      return context.fail("%s wants %llu bytes of workspace, but %llu when it was planned",
-                          call.name, wanted, planned);
-    }
-    aclOpExecutor* handle = std::exchange(executor.handle, nullptr);  // Running it frees it.
-    return detail::check(context, call.name, "",
-                         call.run(context.workspace(), wanted, handle, context.stream()));
-  }
-
-  std::unique_ptr<detail::Executor> kept_;  // Null if CANN cannot repeat it.
-  std::string planned_;
-  mutable std::mutex mutex_;
+  uint64_t scratch_bytes_ = 0;
 };
 
 }  // namespace opforge::aclnn

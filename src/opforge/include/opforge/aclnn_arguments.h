@@ -3,7 +3,7 @@
 
 #include <acl/acl.h>
 #include <aclnn/acl_meta.h>
-#include <opforge/args.h>
+#include <opforge/aclnn_view.h>
 
 #include <array>
 #include <deque>
@@ -59,70 +59,33 @@ inline constexpr bool is_optional = false;
 template <typename T>
 inline constexpr bool is_optional<Optional<T>> = true;
 
-inline Formatted formatted(const Formatted& tensor) { return tensor; }
-inline Formatted formatted(const Input& tensor) {
-  const int axes = tensor ? tensor.ndim() : 0;
-  return {tensor, axes == 3   ? ACL_FORMAT_NCL
-                  : axes == 4 ? ACL_FORMAT_NCHW
-                  : axes == 5 ? ACL_FORMAT_NCDHW
-                              : ACL_FORMAT_ND};
+inline aclFormat usual_format(size_t axes) {
+  return axes == 3   ? ACL_FORMAT_NCL
+         : axes == 4 ? ACL_FORMAT_NCHW
+         : axes == 5 ? ACL_FORMAT_NCDHW
+                     : ACL_FORMAT_ND;
 }
 
 inline std::string text(const Text& value) { return {value.c_str(), size_t(value.size())}; }
 inline std::string text(const std::string& value) { return value; }
 
-// What may differ from one launch to the next.
-struct Snapshot {
-  std::vector<void*> addresses;  // Of the tensors that are present, in order.
-  std::string values;            // The bytes of everything else.
-
-  template <typename Value>
-  void add(const Value& value) {
-    if constexpr (std::is_base_of_v<Input, Value> || std::is_same_v<Value, Formatted>) {
-      const OpforgeTensor* tensor = formatted(value).tensor.raw();
-      add(tensor ? int64_t(tensor->byte_offset) : -1);
-      if (tensor) addresses.push_back(tensor->data);
-    } else if constexpr (is_optional<Value>) {
-      add(value.present);
-      if (value) add(*value);
-    } else if constexpr (std::is_same_v<Value, Text> || std::is_same_v<Value, const char*>) {
-      add(text(value));
-    } else if constexpr (std::is_scalar_v<Value> || std::is_same_v<Value, DType>) {
-      if (!std::is_null_pointer_v<Value>) values.append((const char*)&value, sizeof value);
-    } else {
-      add(std::size(value));
-      for (const auto& item : value) add(item);
-    }
-  }
-};
-
-// Where an executor keeps one tensor's address.
-struct Slot {
-  size_t index;  // Among the tensor parameters. An absent tensor and a whole list count as one.
-  aclTensor* tensor;
-  aclTensorList* list;  // Null unless the tensor is in one.
-  size_t position;
-};
-
 // Makes CANN's objects, and keeps them for as long as an executor may look at them.
 class Arguments {
  public:
-  const std::vector<Slot>& slots() const { return slots_; }
+  // The first tensor whose address CANN cannot take.
+  const std::optional<Input>& misaligned() const { return misaligned_; }
 
   template <typename Parameter, typename Value>
   Parameter convert(const Value& value) {
     using Object = std::remove_const_t<std::remove_pointer_t<Parameter>>;
-    constexpr bool holds_tensors =
-        std::is_same_v<Object, aclTensor> || std::is_same_v<Object, aclTensorList>;
-
     if constexpr (std::is_null_pointer_v<Value>) {
-      tensor_parameters_ += holds_tensors;
       return nullptr;
     } else if constexpr (is_optional<Value>) {
       static_assert(std::is_pointer_v<Parameter>, "this parameter cannot be absent: use value_or");
       return value ? convert<Parameter>(*value) : nullptr;
     } else if constexpr (std::is_same_v<Object, aclTensor>) {
-      return single(formatted(value));
+      aclTensor* present = tensor(value);
+      return present ? keep(present, aclDestroyTensor) : nullptr;
     } else if constexpr (std::is_same_v<Object, aclTensorList>) {
       return tensor_list(value);
     } else if constexpr (std::is_same_v<Object, aclScalar>) {
@@ -177,38 +140,33 @@ class Arguments {
     return keep(list, destroy);
   }
 
-  static aclTensor* view(const Formatted& given) {
-    const OpforgeTensor& tensor = *given.tensor.raw();
-    const int64_t offset = tensor.byte_offset / (tensor.dtype.bits / 8);
-    // The storage is described as one axis, just long enough to hold the view.
-    int64_t storage = offset + 1;
-    for (int axis = 0; axis < tensor.ndim; ++axis) {
-      storage += (tensor.shape[axis] - 1) * tensor.strides[axis];
-    }
-    if (given.tensor.numel() == 0) storage = 0;
-    return made(aclCreateTensor(tensor.shape, tensor.ndim, data_type(given.tensor.dtype()),
-                                tensor.strides, offset, given.format, &storage, 1, tensor.data));
+  aclTensor* tensor(const Input& given) { return given ? tensor(View(given)) : nullptr; }
+  aclTensor* tensor(const View& view) { return tensor(view, usual_format(view.shape.size())); }
+  aclTensor* tensor(const Formatted& given) {
+    return given.tensor ? tensor(View(given.tensor), given.format) : nullptr;
   }
 
-  aclTensor* single(const Formatted& given) {
-    const size_t index = tensor_parameters_++;
-    if (!given.tensor) return nullptr;
-    slots_.push_back({index, keep(view(given), aclDestroyTensor), nullptr, 0});
-    return slots_.back().tensor;
+  aclTensor* tensor(const View& view, aclFormat format) {
+    if (!misaligned_ && view.argument && view.argument->alignment() < alignment) {
+      misaligned_ = view.argument;
+    }
+    // The storage is described as one axis, just long enough to hold the view.
+    int64_t storage = 1;
+    for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+      storage += (view.shape[axis] - 1) * view.strides[axis];
+    }
+    if (view.numel() == 0) storage = 0;
+    return made(aclCreateTensor(view.shape.data(), view.shape.size(), data_type(view.dtype),
+                                view.strides.data(), 0, format, &storage, 1, view.address));
   }
 
   template <typename Tensors>
   aclTensorList* tensor_list(const Tensors& given) {
-    const size_t index = tensor_parameters_++;
-    std::vector<Owned<aclTensor>> views;
+    std::vector<Owned<aclTensor>> items;
     for (const auto& item : given) {
-      const Formatted each = formatted(item);
-      if (each.tensor) views.emplace_back(view(each), aclDestroyTensor);
+      if (aclTensor* present = tensor(item)) items.emplace_back(present, aclDestroyTensor);
     }
-    if (views.empty()) return nullptr;
-    aclTensorList* list = adopt(views, aclCreateTensorList, aclDestroyTensorList);
-    for (size_t i = 0; i < views.size(); ++i) slots_.push_back({index, nullptr, list, i});
-    return list;
+    return items.empty() ? nullptr : adopt(items, aclCreateTensorList, aclDestroyTensorList);
   }
 
   template <typename Value>
@@ -226,8 +184,7 @@ class Arguments {
 
   std::vector<std::shared_ptr<void>> kept_;
   std::deque<std::string> texts_;
-  std::vector<Slot> slots_;
-  size_t tensor_parameters_ = 0;
+  std::optional<Input> misaligned_;
 };
 
 }  // namespace detail

@@ -116,7 +116,7 @@ void PipeBarrier() {}
 namespace wavefronts {
 
 template <typename Kernel>
-auto launcher(Kernel kernel, uint32_t blocks, void*, void*) {
+auto launcher(Kernel kernel, uint32_t blocks, uint32_t /* bytes of dynamic buffer */, void*) {
   return [=](auto... values) {
     using namespace AscendC;
     for (block_count = blocks, block_index = 0; block_index < blocks; ++block_index) {

@@ -36,4 +36,9 @@ enum aclFormat {
   ACL_FORMAT_NCL = 47,
 };
 
+using aclError = int;
+inline constexpr aclError ACL_SUCCESS = 0;
+enum aclrtLastErrLevel { ACL_RT_THREAD_LEVEL = 0 };
+
 extern "C" ACL_FUNC_VISIBILITY const char* aclGetRecentErrMsg();
+extern "C" ACL_FUNC_VISIBILITY aclError aclrtGetLastError(aclrtLastErrLevel);

@@ -33,10 +33,6 @@ aclnnStatus aclDestroyIntArray(const aclIntArray*);
 aclnnStatus aclDestroyFloatArray(const aclFloatArray*);
 aclnnStatus aclDestroyBoolArray(const aclBoolArray*);
 
-aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor*);
 aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor*);
-aclnnStatus aclSetTensorAddr(aclOpExecutor*, size_t index, aclTensor*, void*);
-aclnnStatus aclSetDynamicTensorAddr(aclOpExecutor*, size_t index, size_t position, aclTensorList*,
-                                    void*);
 }
 #pragma GCC visibility pop

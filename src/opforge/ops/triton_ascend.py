@@ -1,0 +1,22 @@
+"""How Triton kernels are shaped for an Ascend 910B.
+
+A program's tiles, doubled for overlap, must fit the 192 KiB buffer of a vector core, and a grid may
+hold 65,535 programs. So a few programs each loop over small tiles. The sizes in these kernels are
+ones for which Huawei's compiler can plan that buffer; none was tuned on a device.
+"""
+
+from opforge import Tensor, float64
+
+PROGRAMS = 240
+"""A multiple of 40 and of 48, so that the vector cores of either kind of 910B end together."""
+
+
+def grid(tiles: int) -> tuple[int]:
+    return (min(tiles, PROGRAMS),)
+
+
+def why_not(x: Tensor, max_width: int | None = None) -> str | None:
+    if x.dtype == float64:
+        return "has no float64 variant"
+    too_wide = max_width is not None and x.shape[-1] > max_width
+    return f"holds rows of at most {max_width}" if too_wide else None
