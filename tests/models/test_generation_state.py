@@ -216,8 +216,8 @@ def test_a_trace_has_every_step_of_every_call_and_nothing_warns(device, caplog):
         with opforge.trace() as calls:
             rivals.generate(rivals.fast, max_new_tokens=5, do_sample=True)
         names = [call.op for call in calls]
-        assert (names.count("rope"), names.count("sample")) == (2, 5)
-        assert (names.count("decode_attention"), names.count("decode_linear")) == (2 * 4, 7 * 4)
+        assert (names.count("rope_cache"), names.count("sample")) == (2 * 5, 5)
+        assert (names.count("decode_attention"), names.count("decode_linear")) == (2 * 5, 7 * 5)
         assert all(call.impl.startswith("vendor.") for call in calls)
     assert not [record for record in caplog.records if record.name == "opforge"]
 

@@ -101,7 +101,7 @@ def wait(device: torch.device) -> None:
 
 
 class Mailbox:
-    """Brings a step's tokens to the host, without waiting for work that is queued after them."""
+    """Brings a step's tokens to the host on a stream of its own, beside the next step."""
 
     def __init__(self, rows: int, device: torch.device) -> None:
         self.is_slow = device.type == "cuda"
@@ -112,14 +112,20 @@ class Mailbox:
                 torch.empty(rows, dtype=dtype, device="cpu", pin_memory=True)
                 for dtype in (torch.int64, torch.bool)
             )
+            # Streams come from a pool for each priority, and another thread may be capturing on
+            # one of the default priority.
+            self._stream = torch.cuda.Stream(device, priority=-1)
             self._arrived = torch.cuda.Event()
 
     def send(self, tokens: torch.Tensor, stopped: torch.Tensor | None) -> None:
         if self.is_slow:
-            tokens = self._tokens.copy_(tokens, non_blocking=True)
-            if stopped is not None:
-                stopped = self._stopped.copy_(stopped, non_blocking=True)
-            self._arrived.record(torch.cuda.current_stream(self._device))
+            self._sources = tokens, stopped  # Their memory must not be reused before it is read.
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+            with self._stream:
+                tokens = self._tokens.copy_(tokens, non_blocking=True)
+                if stopped is not None:
+                    stopped = self._stopped.copy_(stopped, non_blocking=True)
+            self._arrived.record(self._stream)
         self._sent = tokens, stopped
 
     def receive(self) -> tuple[list[int], list[int] | None]:

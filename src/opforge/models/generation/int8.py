@@ -1,5 +1,6 @@
 """Copies of the weights in 8 bits, with a scale for each output, kept up with the originals."""
 
+import functools
 from typing import Any
 
 import torch
@@ -46,12 +47,16 @@ class Int8Copies:
             self._fingerprint, self._layout = first.new_empty(0, dtype=torch.int32), layout
 
         if (checked := (layout, scope.current.get().policy_key)) != self._checked:
-            require_kernel("decode_linear", self._input_for(first), first)
+            require_kernel("decode_linear", self._probe_of(first.shape[1]), first)
             self._checked = checked
-        parts = [self._fingerprint_of(each) for each in originals]
-        fingerprint = torch.cat(parts).view(torch.int32)  # As bits, so that NaN equals itself.
+        parts = self._fingerprints(originals)
+        fingerprint = torch.cat(parts, 1)[0].view(
+            torch.int32
+        )  # As bits, so that NaN equals itself.
         if len(self._fingerprint) and not torch.equal(fingerprint, self._fingerprint):
-            changed = (fingerprint != self._fingerprint).cpu().split([len(part) for part in parts])
+            changed = (
+                (fingerprint != self._fingerprint).cpu().split([part.numel() for part in parts])
+            )
             self._copies = [
                 None if rows.any() else copy
                 for rows, copy in zip(changed, self._copies, strict=True)
@@ -65,16 +70,17 @@ class Int8Copies:
         graphs.wait(first.device)  # Another thread may read them on another stream.
         return copies
 
-    def _input_for(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._probe[0, : weight.shape[1]].view(1, -1)
+    def _probe_of(self, width: int) -> torch.Tensor:
+        return self._probe[0, :width].view(1, -1)
 
-    def _fingerprint_of(self, matrices: Matrices) -> torch.Tensor:
-        probe = self._input_for(matrices.weights[0])
+    def _fingerprints(self, originals: list[Matrices]) -> list[torch.Tensor]:
+        """The head, which is the largest, goes first, so that a GPU works while Python does."""
+        probe, linear = functools.cache(self._probe_of), ops.decode_linear
         with scope.entered(scope.current.get()._replace(traces=())):
-            product: torch.Tensor = ops.decode_linear(
-                probe, *matrices.weights, out_dtype=torch.float32
-            )
-        return product[0]
+            return [
+                linear(probe(weights[0].shape[1]), *weights, out_dtype=torch.float32)
+                for weights, _ in reversed(originals)
+            ][::-1]
 
 
 def _quantised(original: Matrices) -> Matrices:
