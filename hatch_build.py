@@ -30,7 +30,8 @@ def compile_caller(source_root: Path, output: Path) -> None:
     front_ends = sorted(source_root.glob("opforge/frameworks/*/native/*.cc"))
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++17", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-Wall", "-Wextra"),
+        *("-std=c++17", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-plt"),
+        *("-Wall", "-Wextra"),
         *shlex.split(os.environ.get("CXXFLAGS", "")),
         *("-Iopforge/include", f"-I{sysconfig.get_path('include')}"),
         *(f"-include{path.relative_to(source_root)}" for path in front_ends),

@@ -25,6 +25,9 @@ def main() -> None:
             lambda: ops.rms_norm(x, weight),
             lambda: opforge.policy(per_op={"rms_norm": ["vendor", "reference"]}, strict=True),
         ),
+        "  under autocast": Candidate(
+            lambda: ops.rms_norm(x, weight), lambda: torch.autocast(device.type)
+        ),
         "  recording a gradient": Candidate(lambda: ops.rms_norm(x, parameter)),
         "  through torch.ops": Candidate(lambda: torch.ops.opforge.rms_norm.default(x, weight)),
         "  missing the plan cache": Candidate(lambda: ops.rms_norm(x, weight, next(new_eps))),

@@ -23,6 +23,8 @@ COMPAT = compat.__name__
 
 
 def hidden(path):
+    if path.startswith("_ZN"):  # A C++ symbol.
+        return mock.patch("ctypes.CDLL.__getitem__", side_effect=AttributeError)
     owner, _, name = (path if ":" in path else f"torch:{path}").replace(":", ".").rpartition(".")
     owner = pkgutil.resolve_name(owner)
     if isinstance(owner, type):  # Its methods are inherited from C.

@@ -106,7 +106,8 @@ def gate(
     site: Site,
     observed: Callable[..., Any],
     differentiable: Callable[..., Any],
-    observers: Sequence[Callable[[], object]],
+    observers: Sequence[Any],
+    keyed_observers: Sequence[Any],
     parameter_type: type,
     is_lazy: Callable[[Any], bool],
     grad_enabled: Callable[[], bool],
@@ -114,9 +115,14 @@ def gate(
 ) -> Gate:
     """PyTorch's front end. A call goes to the site, or else to one of two functions.
 
-    observed: an observer answers True, or an argument is not plainly of its kind.
+    observed: an observer is active, or an argument is not plainly of its kind. An observer is a
+        function, or a module's variables, the name of one, and the object that it is when idle.
+        The keyed ones work by changing the thread's dispatch keys.
     differentiable: a tensor needs a gradient.
     """
+
+def watch_keys(library: bytes, symbol: str, /) -> None:
+    """While this variable of the thread is zero, gates need not ask their keyed observers."""
 
 def cache_info() -> tuple[int, int, int, int]: ...
 def clear_cache() -> None: ...

@@ -4,9 +4,10 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -23,7 +24,8 @@ from opforge.runtime.registry import Operator
 _GAP = object()
 
 
-class _Kept(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Kept:
     """How the calls that need the same gradients keep what their backward pass uses."""
 
     backward: Backward
@@ -43,7 +45,10 @@ class Gradients:
         self._ops = ops
         self._saved_count = len(contract.outputs) - len(contract.returned)
         self._kept: dict[tuple[bool, ...], _Kept] = {}
-        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        methods = {
+            "forward": staticmethod(self._forward()),
+            "backward": staticmethod(self._backward),
+        }
         self._general = bool(contract.lists or contract.overwritten or contract.optional)
         if self._general:
             methods["forward"] = staticmethod(self._general_forward)
@@ -91,16 +96,22 @@ class Gradients:
         outputs = self.run_reference(args, purpose)
         return as_result([None if output is None else copy(output) for output in outputs])
 
-    def _forward(self, ctx: Any, run: Callable[..., Any], *args: Any) -> Any:
-        """Every call in training pays for each line here; benchmarks/calls.py measures it."""
-        result = run(*args)
-        values = args + result if type(result) is tuple else (*args, result)
-        if self._saved_count:
-            ctx.mark_non_differentiable(*values[-self._saved_count :])
-        kept = self._kept.get(ctx.needs_input_grad) or self._keep(ctx.needs_input_grad)
-        ctx.save_for_backward(*kept.tensors(values))
-        ctx.rest = kept, kept.rest(values), scope.current.get()
-        return result
+    def _forward(self) -> Callable[..., Any]:
+        saved_count, known, keep = self._saved_count, self._kept.get, self._keep
+        current_scope = scope.current.get
+
+        # Every call in training pays for each line here; benchmarks/calls.py measures it.
+        def forward(ctx: Any, run: Callable[..., Any], *args: Any) -> Any:
+            result = run(*args)
+            values = args + (result if type(result) is tuple else (result,))
+            if saved_count:
+                ctx.mark_non_differentiable(*values[-saved_count:])
+            kept = known(ctx.needs_input_grad) or keep(ctx.needs_input_grad)
+            ctx.save_for_backward(*kept.tensors(values))
+            ctx.rest = kept, kept.rest(values), current_scope()
+            return result
+
+        return forward
 
     def _keep(self, needs_grad: tuple[bool, ...]) -> _Kept:
         contract = self._contract

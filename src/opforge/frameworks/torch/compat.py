@@ -4,14 +4,16 @@ Nothing else in the package may use one.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from operator import or_
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from opforge.frameworks.private import PrivateNames
 from opforge.platforms import TorchDevice
@@ -28,9 +30,16 @@ dispatch_mode_active = private("_C._len_torch_dispatch_stack", _perhaps)
 function_mode_active = private("_C._is_torch_function_mode_enabled", _perhaps)
 transform_active = private("_C._are_functorch_transforms_active", _perhaps)
 autocast_active = private("_C._is_any_autocast_enabled", _perhaps)
-profiler_active = private("_C._autograd._profiler_enabled", _perhaps)
 is_tracing = private("_C._is_tracing", torch.jit.is_tracing)
 _has_dual_levels = private("autograd.forward_ad._current_level") is not None
+_has_profiler_flag = private("autograd.profiler._is_profiler_enabled") is not None
+# The same for the compiled gate, which reads a variable in less time than a call would take.
+FORWARD_MODE = (vars(forward_ad), "_current_level", -1) if _has_dual_levels else _perhaps
+PROFILER = (vars(profiler), "_is_profiler_enabled", False) if _has_profiler_flag else _perhaps
+
+_C10 = os.path.join(os.path.dirname(torch.__file__), "lib/libc10.so")
+_KEYS_VARIABLE = "_ZN3c104impl26raw_local_dispatch_key_setE"
+_has_keys_variable = os.path.exists(_C10) and private(_KEYS_VARIABLE, root=ctypes.CDLL(_C10))
 
 
 def forward_mode_active() -> bool:
@@ -40,6 +49,21 @@ def forward_mode_active() -> bool:
 def forward_mode_possible() -> bool:
     """A traced graph enters a dual level without telling Python."""
     return bool(forward_mode_active() or transform_active() or dispatch_mode_active())
+
+
+def dispatch_keys_variable() -> tuple[bytes, str] | None:
+    """The library and the symbol of each thread's changes to the dispatch keys.
+
+    Reading that takes the place of four questions, which are a sixth of a small call.
+    """
+    if not _has_keys_variable:
+        return None
+    words = (ctypes.c_uint64 * 2).in_dll(ctypes.CDLL(_C10), _KEYS_VARIABLE)
+    enabled, seen = torch.is_autocast_enabled("cpu"), set()
+    for state in (not enabled, enabled):  # Has it still its meaning?
+        torch.set_autocast_enabled("cpu", state)
+        seen.add(bytes(words))
+    return (os.fsencode(_C10), _KEYS_VARIABLE) if len(seen) == 2 else None
 
 
 def is_transformed(tensors: Iterable[torch.Tensor]) -> bool:

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,15 +18,21 @@ _OLDEST = (2, 9)
 _FORKED_WITHOUT_EXEC = 0x40
 """PF_FORKNOEXEC, among the flags in /proc/self/stat."""
 
-BELOW_AUTOGRAD = (compat.dispatch_mode_active, compat.transform_active, compat.forward_mode_active)
-"""What may still have to see a call that has come as far as the dispatcher's autograd key."""
-BESIDES_AUTOCAST = (
-    *BELOW_AUTOGRAD,
-    compat.function_mode_active,
-    compat.is_tracing,
-    compat.profiler_active,
-)
-OBSERVERS = (*BESIDES_AUTOCAST, compat.autocast_active)
+
+class Observers(NamedTuple):
+    """What may have to see a call."""
+
+    always: tuple[Any, ...]
+    keyed: tuple[Any, ...]
+    """Those that work by changing the thread's dispatch keys."""
+
+
+_MODES = (compat.dispatch_mode_active, compat.transform_active)
+_UNKEYED = (compat.FORWARD_MODE, compat.function_mode_active, compat.PROFILER)
+OBSERVERS = Observers(_UNKEYED, (*_MODES, compat.is_tracing, compat.autocast_active))
+BESIDES_AUTOCAST = Observers(_UNKEYED, (*_MODES, compat.is_tracing))
+BELOW_AUTOGRAD = Observers((compat.FORWARD_MODE,), _MODES)
+"""For a call that has come as far as the dispatcher's autograd key."""
 
 
 def exporting_onnx() -> bool:
@@ -38,6 +44,8 @@ def exporting_onnx() -> bool:
 def attach() -> "_caller.Host":
     if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
         raise Error("this PyTorch is too old", needs="2.9 or later", found=torch.__version__)
+    if variable := compat.dispatch_keys_variable():
+        _caller.watch_keys(*variable)
     return _caller.host(
         torch.Tensor,
         _describe,
@@ -55,12 +63,12 @@ def attach() -> "_caller.Host":
 
 def gate(
     site: "_caller.Site",
-    observers: tuple[Callable[[], object], ...],
+    observers: Observers,
     observed: Callable[..., Any],
     differentiable: Callable[..., Any],
 ) -> Callable[..., Any]:
     plain = (torch.nn.Parameter, torch.Tensor.is_neg, torch.is_grad_enabled)
-    return _caller.gate(site, observed, differentiable, observers, *plain).call
+    return _caller.gate(site, observed, differentiable, *observers, *plain).call
 
 
 def copy(to: torch.Tensor, source: torch.Tensor) -> None:

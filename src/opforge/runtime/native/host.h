@@ -23,7 +23,9 @@ inline std::atomic<bool> forked{false};
 
 // _caller.pyi describes the members.
 struct Host {
-  Ref tensor_type, describe, dtypes, current_scope, copy, shorten, mark_written, count_threads;
+  Ref tensor_type, describe, dtypes;
+  Query current_scope;
+  Ref copy, shorten, mark_written, count_threads;
   const ExchangeTable* table = nullptr;
   engine::Threads::Loop loop = nullptr;
   int32_t (*native_count)(uint32_t*) = nullptr;
@@ -59,7 +61,7 @@ inline Ref make_host(PyObject*, PyObject* args) {
   Object<Host>::of(self.get()) = {Ref::to(type),
                                   Ref::to(describe),
                                   Ref::to(dtypes),
-                                  Ref::to(scope),
+                                  Query(scope),
                                   Ref::to(copy),
                                   Ref::to(shorten),
                                   Ref::unless_none(mark_written),

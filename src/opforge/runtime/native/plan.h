@@ -63,7 +63,8 @@ class Launch final : public engine::Host {
       plan_.raise(failure);
     }
     if (core.overwrites() && host_.mark_written) mark_written();
-    PyObject* outputs[OPFORGE_MAX_ARGUMENTS] = {Py_None};
+    PyObject* outputs[OPFORGE_MAX_ARGUMENTS];
+    outputs[0] = Py_None;
     for (size_t i = 0, slot = core.given(), count = core.outputs(); i < count; ++i) {
       const bool present = frame.values[core.operation.kinds.size() + i].kind != OPFORGE_NONE;
       outputs[i] = present ? object(frame.own[slot++]) : Py_None;

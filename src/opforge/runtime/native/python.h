@@ -56,6 +56,28 @@ inline Ref call_with(const Ref& function, PyObject* const* args, Py_ssize_t coun
   return checked(PyObject_Call(function.get(), tuple_of(args, count).get(), nullptr));
 }
 
+// A function of no arguments that every call asks. A built-in one is entered directly.
+class Query {
+ public:
+  Query() = default;
+  explicit Query(PyObject* function) : function_(Ref::unless_none(function)) {}
+
+  explicit operator bool() const { return bool(function_); }
+  Ref operator()() const {
+    return checked(direct_ ? direct_(self_, nullptr) : PyObject_CallNoArgs(function_.get()));
+  }
+
+ private:
+  bool is_direct() const {
+    return function_ && PyCFunction_Check(function_.get()) &&
+           (PyCFunction_GetFlags(function_.get()) & ~METH_STATIC) == METH_NOARGS;
+  }
+
+  Ref function_;
+  PyCFunction direct_ = is_direct() ? PyCFunction_GetFunction(function_.get()) : nullptr;
+  PyObject* self_ = direct_ ? PyCFunction_GetSelf(function_.get()) : nullptr;
+};
+
 inline bool truth(const Ref& object) {
   const int answer = object.get() == Py_False ? 0 : PyObject_IsTrue(object.get());
   return answer < 0 ? throw Raised() : answer;

@@ -7,9 +7,9 @@
 namespace caller {
 
 struct Choice {
-  Ref runner;          // A Plan, or any Python callable.
-  Ref record;          // What a trace receives.
-  Ref current_device;  // Null where there is only one device.
+  Ref runner;            // A Plan, or any Python callable.
+  Ref record;            // What a trace receives.
+  Query current_device;  // Null where there is only one device.
   long device_index = 0;
 
   // A thread that does not hold the GIL may evict a choice, so it waits here for one that does.
@@ -46,9 +46,9 @@ struct Site {
   // `launch` runs a choice whose device is the current one.
   template <typename Launcher>
   Ref run(PyObject* const* args, Arguments& arguments, Launcher launch) const {
-    const Ref scope = call(host().current_scope);
+    const Ref scope = host().current_scope();
     const auto choice = find(args, arguments, PyTuple_GetItem(scope.get(), 0));
-    if (choice->current_device && integer(call(choice->current_device)) != choice->device_index) {
+    if (choice->current_device && integer(choice->current_device()) != choice->device_index) {
       return call_with(irregular, args, kinds.size());
     }
     Ref result = launch(*choice);
@@ -86,7 +86,7 @@ struct Site {
       parse(answer.get(), "OOOl", &runner, &record, &current_device, &made->device_index);
       made->runner = Ref::to(runner);
       made->record = Ref::to(record);
-      made->current_device = Ref::unless_none(current_device);
+      made->current_device = Query(current_device);
       return made;
     });
     Choice::destroy_dropped();
