@@ -8,7 +8,17 @@ import torch
 import opforge
 from opforge.platforms.jobs import free_memory_bytes, job_count
 from support import cli, edit, python, run, write
-from support.building import KERNEL, build, configure, needs_nvcc, scaled, use_factor, wrapper
+from support.building import (
+    KERNEL,
+    answer,
+    answering,
+    build,
+    configure,
+    needs_nvcc,
+    scaled,
+    use_factor,
+    wrapper,
+)
 
 
 def add_operator(project, name):
@@ -44,6 +54,7 @@ def test_a_first_call_builds_and_says_so_once(scaffold, capfd):
 
 @needs_nvcc
 def test_cuda_builds_without_a_gpu_and_the_architecture_counts(scaffold):
+    answering(scaffold, "__global__ void work() {}", "1", "src/myops/scale_add/gpu.cu")
     old, new = build(scaffold, "cuda", ["8.0"]), build(scaffold, "cuda", ["sm_90"])
 
     assert (old.status, new.status) == ("built", "built")
@@ -76,12 +87,12 @@ def test_odd_characters_in_any_path_stay_text(scaffold, tmp_path, monkeypatch, p
 
 
 def test_a_changed_static_library_is_linked_again(scaffold):
-    use_factor(scaffold, "int factor();\n#define FACTOR factor()")
+    answering(scaffold, "int factor();\n#define FACTOR factor()", "FACTOR")
     configure(scaffold, libraries=["factor"], library_dirs=["."])
     for factor in (2, 3):
         write(scaffold, {"f.cc": f"int factor() {{ return {factor}; }}"})
         run("sh", "-c", "c++ -c -fPIC f.cc && ar rc libfactor.a f.o", cwd=scaffold)
-        assert scaled(scaffold) == factor
+        assert answer(scaffold) == factor
 
 
 def test_one_broken_operator_costs_no_other(scaffold):
@@ -148,14 +159,14 @@ def test_an_absent_library_fails_only_an_operator_that_was_asked_for(scaffold):
 
 
 def test_cxx_may_hold_flags(scaffold, monkeypatch):
-    use_factor(scaffold, "")
+    answering(scaffold, "", "FACTOR")
     monkeypatch.setenv("CXX", "ccache c++ -DFACTOR=9")
 
-    assert scaled(scaffold) == 9
+    assert answer(scaffold) == 9
 
 
 def test_max_jobs_limits_the_compilers_that_run_at_once(scaffold, tmp_path):
-    add_operator(scaffold, "second")
+    add_operator(answering(scaffold, answer="1"), "second")
     busy = tmp_path / "busy"
     compiler = wrapper(tmp_path, f'mkdir {busy} && c++ "$@" && rmdir {busy}')
 

@@ -15,7 +15,16 @@ import torch
 
 import opforge
 from support import cli, edit, write
-from support.building import KERNEL, build, configure, scaled, use_factor, wrapper
+from support.building import (
+    KERNEL,
+    answer,
+    answering,
+    build,
+    configure,
+    scaled,
+    use_factor,
+    wrapper,
+)
 
 
 def test_an_unchanged_project_is_cached_even_after_a_touch(scaffold):
@@ -49,37 +58,37 @@ def test_an_edited_contract_applies_after_loading_again(scaffold):
 def test_system_headers_and_shadowing_ones_count(scaffold, tmp_path, monkeypatch):
     write(tmp_path, {"system/factor.h": "#define FACTOR 2"})
     monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path / "system"))
-    use_factor(scaffold, '#include "factor.h"')
-    assert scaled(scaffold) == 2
+    answering(scaffold, '#include "factor.h"', "FACTOR")
+    assert answer(scaffold) == 2
 
     write(tmp_path, {"system/factor.h": "#define FACTOR 3"})
-    assert scaled(scaffold) == 3
+    assert answer(scaffold) == 3
 
     write(scaffold, {"include/factor.h": "#define FACTOR 4"})
     configure(scaffold, include=["include"])
-    assert scaled(scaffold) == 4
+    assert answer(scaffold) == 4
 
     write(scaffold, {"src/myops/scale_add/factor.h": "#define FACTOR 5"})
-    assert scaled(scaffold) == 5
+    assert answer(scaffold) == 5
 
 
 def test_flags_count(scaffold):
-    use_factor(scaffold, "")
+    answering(scaffold, "", "FACTOR")
     for factor in (2, 3):
         write(scaffold, {"src/myops/scale_add/build.toml": f'cpu.flags = ["-DFACTOR={factor}"]'})
-        assert scaled(scaffold) == factor
+        assert answer(scaffold) == factor
 
 
 def test_the_compiler_counts(scaffold, tmp_path, monkeypatch):
-    use_factor(scaffold, "")
+    answering(scaffold, "", "FACTOR")
     for factor in (2, 30):
         monkeypatch.setenv("CXX", str(wrapper(tmp_path, f'exec c++ -DFACTOR={factor} "$@"')))
-        assert scaled(scaffold) == factor
+        assert answer(scaffold) == factor
 
 
 def test_a_source_edited_during_its_build_is_built_again(scaffold, tmp_path, monkeypatch):
     header = write(scaffold, {"src/myops/factor.h": "#define FACTOR 2"}) / "src/myops/factor.h"
-    use_factor(scaffold, '#include "../factor.h"')
+    answering(scaffold, '#include "../factor.h"', "FACTOR")
     script = f"""
         c++ "$@" || exit
         case "$*" in *-MD*) grep -q 3 {header} || echo '#define FACTOR 3' > {header};; esac
@@ -87,7 +96,7 @@ def test_a_source_edited_during_its_build_is_built_again(scaffold, tmp_path, mon
     monkeypatch.setenv("CXX", str(wrapper(tmp_path, script)))
     monkeypatch.setenv("CCACHE_DISABLE", "1")
 
-    assert scaled(scaffold) == 3
+    assert answer(scaffold) == 3
 
 
 @pytest.mark.parametrize("victim", ["library", "record"])
@@ -107,6 +116,7 @@ def _start_build(project):
 
 def test_a_build_killed_midway_leaves_nothing_in_the_way(scaffold, cache, tmp_path, monkeypatch):
     reached = tmp_path / "reached"
+    answering(scaffold, answer="1")
     script = f"""
         c++ "$@" || exit
         case "$*" in *-shared*) ;; *) exit;; esac
@@ -120,17 +130,18 @@ def test_a_build_killed_midway_leaves_nothing_in_the_way(scaffold, cache, tmp_pa
         os.killpg(builder.pid, signal.SIGKILL)
 
     assert build(scaffold).status == "built"
-    assert scaled(scaffold) == 1
+    assert answer(scaffold) == 1
     assert list(cache.rglob("scratch-*")) == []
 
 
 def test_six_builders_at_once_compile_once(scaffold):
+    answering(scaffold, answer="1")
     builders = [_start_build(scaffold) for _ in range(6)]
     targets = [json.loads(builder.communicate()[0])["targets"][0] for builder in builders]
 
     assert sorted(target["status"] for target in targets) == ["built"] + ["cached"] * 5
     assert len({target["path"] for target in targets}) == 1
-    assert scaled(scaffold) == 1
+    assert answer(scaffold) == 1
 
 
 def test_a_cache_that_cannot_be_written_names_the_setting(scaffold, monkeypatch):

@@ -14,6 +14,7 @@ from opforge.project.model import open_package, open_project
 from opforge.runtime.libraries import find_library, kernel_names
 from support import cli, edit, write
 from support.building import answer, answering, build, needs_nvcc, wrapper
+from support.docs import blocks
 from support.wheels import build_wheel, unpack
 
 OPERATOR = "src/myops/scale_add"
@@ -112,7 +113,7 @@ def test_the_errors_of_every_source_are_shown_and_the_rest_is_kept(split, compil
     ("settings", "message"),
     [
         ("", "add the file that defines it to `sources`"),
-        ('sources = ["on.cc"]', "'on.cc', which names no file"),
+        ('sources = ["on.cc"]', "scale_add/on.cc, which names no file"),
         ('sources = ["../shared/deep/*"]', "two.h is in sources, and is no source file"),
         ("[cpu_fast]", "'cpu_fast' is not a key"),
     ],
@@ -185,6 +186,7 @@ def test_an_operators_architectures_limit_what_is_asked(wanted, limit, built):
     assert within(CUDA, wanted.split(), limit.split()) == tuple(built.split())
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_a_kernel_for_one_gpu_leaves_the_others_to_the_general_one(scaffold):
     same_name = "namespace { __global__ void work() {} }\nint %s() { work<<<1, 1>>>(); return 0; }"
@@ -211,6 +213,21 @@ def test_a_kernel_for_one_gpu_leaves_the_others_to_the_general_one(scaffold):
     assert kernel_names(folder, CUDA) == ["cuda_hopper", "cuda"]
     with pytest.raises(opforge.Error, match=r"without this kernel .* limited to sm_90a"):
         find_library(folder, CUDA, "sm_90", "cuda_hopper")
+
+
+def test_the_manuals_settings_are_valid(scaffold):
+    *_, sources, hopper = blocks("docs/building.md", "toml")
+    files = ["tiling.cc", "../shared/a.cu", "instances/half/b.cu"]
+    write(scaffold / OPERATOR, dict.fromkeys(files, ""))
+    write(scaffold / OPERATOR, {"build.toml": sources + hopper, "cuda_hopper.cu": "OPFORGE_KERNEL"})
+    folder = open_project(scaffold).operator("scale_add")
+
+    def names(platform, kernel):
+        return [path.name for path in folder.sources(platform, kernel)]
+
+    assert names(CPU, "cpu") == ["cpu.cc", "tiling.cc"]
+    assert names(CUDA, "cuda") == ["gpu.cu", "tiling.cc", "a.cu", "b.cu"]
+    assert names(CUDA, "cuda_hopper") == ["cuda_hopper.cu", "tiling.cc", "a.cu"]
 
 
 def test_headers_may_come_from_a_python_package(scaffold, tmp_path, monkeypatch):

@@ -283,7 +283,7 @@ def test_a_packed_plugin_is_refused_by_another_mindspore(make, installations, tm
         ("sources", "source", "did you mean 'sources'"),
         ("include", 'cmake = "passes"\ninclude', "in one way"),
         ('"pattern"', '"full_graph"', "did you mean 'full-graph'"),
-        ('{ One = "pattern" }', '["One"]', "must name its passes"),
+        ('{ One = "pattern" }', '["One"]', "passes = { FoldAddNeg"),
         ("include", 'mindspore = "2.9"\ninclude', "not a range of versions"),
         ("include", 'optional = "yes"\ninclude', "optional = true"),
         ("plugins.fold", 'plugins."../fold"', "cannot be a plugin's name"),

@@ -37,5 +37,5 @@ def test_two_kinds_of_processor_are_refused():
 
 def test_a_damaged_native_file_is_named(tmp_path):
     (tmp_path / "libcut.so").write_bytes(b"\x7fELF\x02\x01")
-    with pytest.raises(Error, match=r"libcut\.so is a damaged native file"):
+    with pytest.raises(Error, match=r"libcut\.so is damaged"):
         platform_tag([tmp_path / "libcut.so"])

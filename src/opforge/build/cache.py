@@ -10,7 +10,6 @@ that points to it, so a killed or racing builder never leaves a half-made entry 
 
 import contextlib
 import errno
-import hashlib
 import itertools
 import json
 import os
@@ -21,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opforge.build.inputs import Inputs
-from opforge.digests import file_digest
+from opforge.digests import file_digest, key_of
 from opforge.errors import BuildError
 from opforge.folders import cache_root
 
@@ -37,10 +36,6 @@ def unusable_cache(reason: str, full: bool) -> BuildError:
         found=reason,
         fix=("free some space, or set" if full else "set") + " OPFORGE_CACHE_DIR to another folder",
     )
-
-
-def key_of(*described: object) -> str:
-    return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:20]
 
 
 @dataclass(frozen=True)

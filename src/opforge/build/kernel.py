@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opforge.build.archs import parse_archs
-from opforge.build.cache import Shelf, key_of
+from opforge.build.cache import Shelf
 from opforge.build.header import generate_header
 from opforge.build.modes import Mode
 from opforge.build.recipe import INCLUDE, Archs, Compiler, Recipe, Request, compiler_variables
+from opforge.digests import key_of
 from opforge.errors import Error
 from opforge.folders import cache_root, is_plain
 from opforge.platforms import Platform, Toolchain

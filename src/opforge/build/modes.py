@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from opforge.build.cache import key_of, unusable_cache
+from opforge.build.cache import unusable_cache
+from opforge.digests import key_of
 from opforge.folders import cache_root
 from opforge.project.model import OperatorFolder
 

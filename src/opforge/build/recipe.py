@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opforge.build.cache import Shelf, Slot, key_of
+from opforge.build.cache import Shelf, Slot
+from opforge.digests import key_of
 from opforge.errors import Error
 from opforge.platforms import Platform, Toolchain
 

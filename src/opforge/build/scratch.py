@@ -8,7 +8,6 @@ and lets ccache share work between checkouts.
 import os
 import re
 import shlex
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -39,17 +38,9 @@ class Scratch:
     def ask(self, command: Sequence[str], **variables: str) -> tuple[int, str]:
         """The status and output of a command that may fail."""
         try:
-            with process.started(
-                command,
-                cwd=self.folder,
-                env=os.environ | self.variables | variables,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            ) as running:
-                output = os.fsdecode(running.communicate()[0])
+            return process.captured(command, self.folder, os.environ | self.variables | variables)
         except OSError as error:
             return 1, f"error: cannot run {command[0]}: {error.strerror}"
-        return running.returncode, output
 
     def run(self, command: Sequence[str]) -> str:
         """The command's output, which is also logged. Raises StepFailed."""

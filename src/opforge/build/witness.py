@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opforge.build import inputs
-from opforge.build.cache import key_of
 from opforge.build.inputs import Inputs, Stamp
 from opforge.build.recipe import INCLUDE, Compiler
 from opforge.build.scratch import Scratch
+from opforge.digests import key_of
 
 _SYSTEM_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/include")
 _HEADER_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")

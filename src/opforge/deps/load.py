@@ -4,9 +4,12 @@ The loader satisfies a kernel with any library of the right soname that is in th
 and then prefers LD_LIBRARY_PATH to the kernel's own run path. Loading ours first settles both.
 """
 
+import contextlib
 import ctypes
+import itertools
 import os
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,8 @@ from opforge.binaries.elf import Elf
 from opforge.deps.locate import Dependency, absence, chosen_copy, locate, system_copies
 from opforge.deps.recipe import find_recipe
 from opforge.errors import Error, Unavailable
-from opforge.platforms.dynamic import loaded_file, opened_file
+from opforge.platforms import Platform
+from opforge.platforms.dynamic import loaded_file
 
 
 def preload(name: str, project_recipes: Mapping[str, Any], needed: Collection[str] = ()) -> Path:
@@ -33,9 +37,49 @@ def preload(name: str, project_recipes: Mapping[str, Any], needed: Collection[st
     if found := chosen_copy(recipe, wanted) or next(system_copies(wanted), None):
         return _load(found)
     for soname in wanted.library:
-        if path := opened_file(soname, os.RTLD_NOW):
-            return path
+        with contextlib.suppress(OSError):
+            return _by_name(soname)
     raise absence(wanted)
+
+
+def supply(
+    links: Collection[str], needs: Iterable[str], recipes: Mapping[str, Any], platform: Platform
+) -> None:
+    """Load all that a wheel's kernel links, so that its request for each name finds that."""
+    for recipe in needs:
+        preload(recipe, recipes, links)
+    for name in links:
+        try:
+            _by_name(name, runtime_folders(platform))
+        except OSError as error:
+            absent = str(error).startswith(f"{name}: cannot")
+            problem = "is not installed" if absent else f"does not load ({error})"
+            raise Unavailable(
+                f"it needs {name}, which {problem}; install the runtime that holds it, and add its "
+                "folder to LD_LIBRARY_PATH"
+            ) from None
+
+
+def runtime_folders(platform: Platform) -> Iterator[Path]:
+    with contextlib.suppress(Error):
+        yield from platform.environment(os.environ).paths.get("LD_LIBRARY_PATH", ())
+    # Frameworks and vendors ship their runtimes as Python packages too.
+    for site in sys.path:
+        if site.endswith(("site-packages", "dist-packages")):
+            for pattern in ("*/lib", "*/*/lib"):
+                yield from sorted(Path(site).glob(pattern))
+
+
+def _by_name(name: str, folders: Iterable[Path] = ()) -> Path:
+    """The loader's own choice comes first, since it prefers a copy that the framework loaded."""
+    files = (folder / name for folder in folders if (folder / name).is_file())
+    for candidate in itertools.chain([name], map(str, files)):
+        try:
+            ctypes.CDLL(candidate, os.RTLD_NOW)
+            return loaded_file(candidate) or Path(candidate)
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 def _load(dependency: Dependency) -> Path:

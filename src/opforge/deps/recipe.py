@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from string import Template
 from typing import Any
 
 from opforge import platforms, toml
 from opforge.errors import Error, Unavailable, suggestion
+from opforge.tables import OneOrMore, check_table, example, read_table
 
 _SHIPPED = Path(__file__).parent / "recipes"
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
@@ -21,22 +22,22 @@ class Recipe:
     """docs/dependencies.md describes each field."""
 
     name: str
-    library: tuple[str, ...] = ()
+    library: OneOrMore = ()
     header: str = ""
-    include: tuple[str, ...] = ("include",)
+    include: OneOrMore = ("include",)
     variable: str = ""
     platform: str = ""
-    search: tuple[str, ...] = ()
-    wheels: tuple[str, ...] = ()
+    search: OneOrMore = ()
+    wheels: OneOrMore = ()
     hint: str = ""
     source: str = ""
     branch: str = "HEAD"
-    subfolder: tuple[str, ...] = (".",)
-    prefix: tuple[str, ...] = ()
-    build: tuple[tuple[str, ...], ...] = ()
-    optional_flags: tuple[str, ...] = ()
-    env: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    separators: Mapping[str, str] = field(default_factory=dict)
+    subfolder: OneOrMore = (".",)
+    prefix: OneOrMore = ()
+    build: tuple[tuple[str, ...], ...] = example('[["make", "install"]]', default=())
+    optional_flags: OneOrMore = ()
+    env: Mapping[str, OneOrMore] = example('{ NAME = "text" }', default_factory=dict)
+    separators: Mapping[str, str] = example('{ NAME = ";" }', default_factory=dict)
 
     def variables(self) -> dict[str, str]:
         """What $NAME means in this recipe: the environment, then its own defaults."""
@@ -71,11 +72,12 @@ def find_recipe(name: str, project_recipes: Mapping[str, Any]) -> Recipe:
     if key not in own and key not in shipped:
         raise Error(f"there is no recipe for {name!r}", fix=suggestion(key, [*own, *shipped]))
     where = f"[tool.opforge.deps.{key}]"
-    settings = _parse(toml.loads(shipped[key].read_text()), where) if key in shipped else {}
-    for setting, value in _parse(own.get(key, {}), where).items():
-        settings[setting] = settings.get(setting, {}) | value if type(value) is dict else value
-    settings.setdefault("variable", re.sub(r"\W", "_", key).upper() + "_HOME")
-    recipe = Recipe(key, **settings)
+    table = toml.loads(shipped[key].read_text()) if key in shipped else {}
+    for setting, value in check_table(own.get(key, {}), where).items():
+        both = isinstance(value, dict) and isinstance(table.get(setting), dict)
+        table[setting] = table[setting] | value if both else value
+    table.setdefault("variable", re.sub(r"\W", "_", key).upper() + "_HOME")
+    recipe = read_table(Recipe, table, where, name=key)
     if problem := _problem(recipe):
         raise Error(f"{where} {problem}")
     return recipe
@@ -86,51 +88,6 @@ def _sdk_home(platform: str) -> Path | None:
         return platforms.get(platform).toolchain().home
     except Unavailable:
         return None
-
-
-def _parse(table: Any, where: str) -> dict[str, Any]:
-    if not isinstance(table, dict):
-        raise Error(f"{where} must be a table", found=repr(table))
-    known = {each.name.replace("_", "-"): each for each in fields(Recipe)[1:]}
-    settings: dict[str, Any] = {}
-    for key, value in table.items():
-        if key not in known:
-            raise Error(f"{key!r} is not a key of {where}", fix=suggestion(key, known))
-        try:
-            if key == "build":
-                needs = 'a list of commands, each a list of words: [["make", "install"]]'
-                parsed: Any = tuple(_texts(_typed(words, list)) for words in _typed(value, list))
-            elif key in ("env", "separators"):
-                needs, read = 'a table such as { NAME = "text" }', _texts if key == "env" else _text
-                parsed = {name: read(item) for name, item in _typed(value, dict).items()}
-            elif known[key].type is str:
-                needs = "a string"
-                parsed = _text(value)
-            else:
-                needs = "a string, or a list of strings"
-                parsed = _texts(value)
-        except TypeError:
-            raise Error(
-                f"{key} under {where} is not valid", needs=needs, found=repr(value)
-            ) from None
-        settings[known[key].name] = parsed
-    return settings
-
-
-def _typed(value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError
-    return value
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or "\0" in value:
-        raise TypeError
-    return value
-
-
-def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, value if isinstance(value, list) else [value]))
 
 
 def _problem(recipe: Recipe) -> str | None:

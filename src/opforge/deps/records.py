@@ -1,6 +1,5 @@
 """What is remembered: each prefix's finished builds, and each environment's chosen one."""
 
-import hashlib
 import json
 import os
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.deps.recipe import Recipe
-from opforge.digests import file_digest
+from opforge.digests import file_digest, key_of
 from opforge.folders import cache_root
 
 
@@ -53,7 +52,7 @@ def digest(path: Path) -> str | None:
 def state_folder(recipe: Recipe) -> Path:
     """Each Python environment has its own, as it has its own packages."""
     # Two projects may use one name for different libraries.
-    key = hashlib.sha256(json.dumps([sys.prefix, recipe.library]).encode()).hexdigest()[:12]
+    key = key_of(sys.prefix, recipe.library)[:12]
     return cache_root() / "deps" / f"{recipe.name}-{key}"
 
 

@@ -15,7 +15,8 @@ from opforge.packaging.tags import platform_tag
 from opforge.packaging.targets import Targets
 from opforge.project.manifest import FOLDER
 from opforge.project.model import Project
-from opforge.project.settings import check_table, check_text, read_toml
+from opforge.project.settings import check_text, read_toml
+from opforge.tables import check_table
 
 
 class Wheel(WheelBuilder):

@@ -18,20 +18,15 @@ class _LinkMap(ctypes.Structure):
     _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
 
 
-def opened_file(name: str | Path, mode: int) -> Path | None:
-    """The file that the loader gives for a soname or a path, or None if it gives none."""
+def loaded_file(name: str | Path) -> Path | None:
+    """The file that the loader gives for a soname or a path, if it is loaded already."""
     try:
-        handle = ctypes.c_void_p(ctypes.CDLL(str(name), mode)._handle)
+        handle = ctypes.c_void_p(ctypes.CDLL(str(name), os.RTLD_LAZY | os.RTLD_NOLOAD)._handle)
     except OSError:
         return None
     link_map = ctypes.POINTER(_LinkMap)()
     ctypes.CDLL(None).dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map))
     return Path(os.fsdecode(link_map.contents.name))
-
-
-def loaded_file(name: str | Path) -> Path | None:
-    """As opened_file, but only if it is loaded already."""
-    return opened_file(name, os.RTLD_LAZY | os.RTLD_NOLOAD)
 
 
 def file_at(address: int) -> Path | None:

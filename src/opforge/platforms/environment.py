@@ -10,6 +10,7 @@ from opforge import platforms
 from opforge.errors import Error
 from opforge.platforms import shell
 from opforge.platforms.base import Environment, Platform
+from opforge.tables import check_table
 
 _SEARCH_PATH = re.compile(r"(?!MANPATH$)\w*(PATH|_DIRS)|LD_PRELOAD")
 """In MANPATH an empty entry means the system's folders, where elsewhere it means the current."""
@@ -20,7 +21,7 @@ _SYSTEM_FOLDERS = ("/usr/bin", "/usr/lib", "/usr/lib64")
 def read_defaults(section: Any, path: Path) -> dict[str, Environment]:
     """[tool.opforge.env], by platform. A list's paths, and the SDK's, start at the file."""
     defaults = {}
-    for name, table in _table(section, f"[tool.opforge.env] in {path}").items():
+    for name, table in check_table(section, f"[tool.opforge.env] in {path}").items():
         where = f"[tool.opforge.env.{name}] in {path}"
         if not isinstance(table, dict):
             raise Error(
@@ -46,12 +47,6 @@ def read_defaults(section: Any, path: Path) -> dict[str, Environment]:
 
 def _from_file(file: Path, text: str) -> Path:
     return Path(os.path.normpath(file.parent / os.path.expanduser(text)))
-
-
-def _table(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise Error(f"{where} must be a table", found=repr(value))
-    return value
 
 
 def _check(key: str, value: Any, where: str) -> None:

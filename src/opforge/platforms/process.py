@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import IO, Any, TypeVar
 
@@ -101,6 +101,19 @@ def started(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
                         process.wait()
         finally:
             os.killpg(guard.pid, signal.SIGKILL)
+
+
+def captured(
+    command: Sequence[str],
+    folder: str | os.PathLike[str],
+    environment: Mapping[str, str],
+    timeout_s: float | None = None,
+) -> tuple[int, str]:
+    """The status of such a command, and all that it printed."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with started(command, cwd=folder, env=environment, **pipes) as process:
+        output = process.communicate(timeout=timeout_s)[0]
+    return process.returncode, os.fsdecode(output)
 
 
 def in_parallel(

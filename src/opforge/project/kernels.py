@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from opforge import platforms
@@ -55,19 +55,23 @@ def _with_includes(source: Path) -> dict[str, bytes]:
     return texts
 
 
-def expand(base: Path, pattern: str) -> list[Path]:
-    """The files that an entry of `sources` names: a path, or a pattern with * and **."""
-    pattern = os.path.expanduser(pattern)
-    literal = [pattern] if os.path.isfile(base / pattern) else []
-    found = literal or sorted(glob.glob(pattern, root_dir=base, recursive=True))
-    if not (files := [base / name for name in found if os.path.isfile(base / name)]):
-        raise Error(f"sources in the settings under {base} has {pattern!r}, which names no file")
-    return [path.parent.resolve() / path.name for path in files]
+def anchored(base: Path, entry: str) -> str:
+    """An entry of `sources`, which is a path or has * and **, as a pattern from the root."""
+    entry = os.path.expanduser(entry)
+    pattern = glob.escape(entry) if os.path.isfile(base / entry) else entry
+    return os.path.join(glob.escape(str(base)), pattern)
 
 
-def further_sources(
-    folder: Path, platform: Platform, patterns: Sequence[tuple[Path, str]]
-) -> list[Path]:
+def expand(patterns: Iterable[str]) -> list[Path]:
+    files: list[Path] = []
+    for pattern in patterns:
+        if not (found := sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))):
+            raise Error(f"sources has {pattern}, which names no file")
+        files += (path.parent.resolve() / path.name for path in map(Path, found))
+    return list(dict.fromkeys(files))
+
+
+def further_sources(folder: Path, platform: Platform, patterns: Sequence[str]) -> list[Path]:
     """The files that `sources` adds to a kernel, less any kernel's first file.
 
     Each platform takes the languages that it can compile, so one list may serve them all.
@@ -77,7 +81,7 @@ def further_sources(
     known = platforms.known().values()
     firsts = {path.resolve() for each in known for path in find_kernels(folder, each).values()}
     suffixes = {suffix for each in known for suffix in _suffixes(each)}
-    files = dict.fromkeys(path for base, pattern in patterns for path in expand(base, pattern))
+    files = expand(patterns)
     for path in files:
         if path.suffix not in suffixes:
             raise Error(

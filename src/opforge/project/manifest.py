@@ -1,12 +1,17 @@
-"""The list of what a wheel holds ready built. docs/wheels.md describes the format."""
+"""The list of what a wheel holds ready built. docs/wheels.md describes the format.
+
+The fields' names are its keys, so none may change.
+"""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 from opforge.digests import file_digest
+from opforge.errors import Error
+from opforge.tables import read_table
 
 FORMAT = 1
 """Goes up only when an older reader would go wrong. Readers pass over keys that are new to them."""
@@ -16,7 +21,15 @@ FOLDER = "_opforge"
 MANIFEST = f"{FOLDER}/manifest.json"
 MAX_BYTES = 16 << 20
 
-_T = TypeVar("_T")
+
+def _inside(text: str) -> str:
+    if text.startswith("/") or ".." in PurePosixPath(text).parts or "\0" in text:
+        raise ValueError(f"has {text!r}, which is not a path inside the package")
+    return text
+
+
+def _all_inside(files: Mapping[str, str]) -> Mapping[str, str]:
+    return {_inside(path): digest for path, digest in files.items()}
 
 
 @dataclass(frozen=True)
@@ -25,7 +38,7 @@ class Library:
     platform: str
     archs: tuple[str, ...]
     abi_version: int
-    path: str
+    path: Annotated[str, _inside]
     """From the package's folder, as is every path here."""
     digest: str
     toolkit: str = ""
@@ -34,7 +47,7 @@ class Library:
     """The names of the shared libraries that the machine must supply, beyond the C++ runtime."""
     needs: tuple[str, ...] = ()
     """The recipes that supplied some of them for the build."""
-    bundled: Mapping[str, str] = field(default_factory=dict)
+    bundled: Annotated[Mapping[str, str], _all_inside] = field(default_factory=dict)
     """The path and digest of each of the project's own shared libraries that it loads."""
     kernel: str = ""
     """Its name, such as cuda_hopper, unless it is the platform's plain one."""
@@ -52,8 +65,8 @@ class Skip:
 class Manifest:
     opforge: str
     """The version that built the wheel."""
-    libraries: tuple[Library, ...] = ()
-    skipped: tuple[Skip, ...] = ()
+    libraries: tuple[Library, ...]
+    skipped: tuple[Skip, ...]
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The tables of [tool.opforge] that still matter once the project is installed."""
     operators: tuple[str, ...] = ()
@@ -76,38 +89,13 @@ class Manifest:
         return [each for each in entries if (each.operator, each.platform) == (operator, platform)]
 
     def text(self) -> str:
-        document = {
-            "format": FORMAT,
-            "opforge": self.opforge,
-            "libraries": [
-                {
-                    "operator": each.operator,
-                    "platform": each.platform,
-                    "archs": each.archs,
-                    "abi_version": each.abi_version,
-                    "path": each.path,
-                    "digest": each.digest,
-                    "toolkit": each.toolkit,
-                    "links": each.links,
-                    "needs": each.needs,
-                    "bundled": each.bundled,
-                    "kernel": each.kernel,
-                }
-                for each in self.libraries
-            ],
-            "skipped": [
-                {
-                    "operator": each.operator,
-                    "platform": each.platform,
-                    "reason": each.reason,
-                    "kernel": each.kernel,
-                }
-                for each in self.skipped
-            ],
-            "settings": self.settings,
-            "operators": self.operators,
-        }
+        document = {"format": FORMAT, **asdict(self)}
         return json.dumps(document, indent=2, default=str) + "\n"
+
+
+@dataclass(frozen=True)
+class _Head:
+    format: int
 
 
 @dataclass(frozen=True)
@@ -132,69 +120,13 @@ def read_manifest(root: Path) -> Manifest | Unreadable | None:
         if len(data) > MAX_BYTES:
             return Unreadable("it is larger than the limit of 16 MiB")
         document = json.loads(data)
-        if (version := _typed(document["format"], int)) > FORMAT:
+        if (version := read_table(_Head, document, "it", others=None).format) > FORMAT:
             return Unreadable(
                 f"its manifest has format {version}, and this opforge reads up to {FORMAT}",
                 newer=True,
             )
-        return _parse(document)
+        return read_table(Manifest, document, "it", others=None)
     except OSError as error:
         return Unreadable(error.strerror or str(error))
-    except KeyError as error:
-        return Unreadable(f"it lacks the key {error}")
-    except (ValueError, TypeError, RecursionError) as error:
-        return Unreadable(str(error))
-
-
-def _parse(document: Any) -> Manifest:
-    return Manifest(
-        opforge=_typed(document["opforge"], str),
-        libraries=tuple(map(_library, _typed(document["libraries"], list))),
-        skipped=tuple(
-            Skip(
-                *(_typed(entry[key], str) for key in ("operator", "platform", "reason")),
-                _typed(entry.get("kernel", ""), str),
-            )
-            for entry in _typed(document["skipped"], list)
-        ),
-        settings={
-            name: _typed(table, dict) for name, table in _typed(document["settings"], dict).items()
-        },
-        operators=_strings(document.get("operators", [])),
-    )
-
-
-def _library(entry: Any) -> Library:
-    return Library(
-        operator=_typed(entry["operator"], str),
-        platform=_typed(entry["platform"], str),
-        archs=_strings(entry["archs"]),
-        abi_version=_typed(entry["abi_version"], int),
-        path=_inside(entry["path"]),
-        digest=_typed(entry["digest"], str),
-        toolkit=_typed(entry["toolkit"], str),
-        links=_strings(entry["links"]),
-        needs=_strings(entry["needs"]),
-        bundled={
-            _inside(path): _typed(text, str)
-            for path, text in _typed(entry["bundled"], dict).items()
-        },
-        kernel=_typed(entry.get("kernel", ""), str),
-    )
-
-
-def _typed(value: Any, kind: type[_T]) -> _T:
-    if not isinstance(value, kind):
-        raise ValueError(f"{value!r:.60} is not of type {kind.__name__}")
-    return value
-
-
-def _strings(value: Any) -> tuple[str, ...]:
-    return tuple(_typed(item, str) for item in _typed(value, list))
-
-
-def _inside(value: Any) -> str:
-    text = _typed(value, str)
-    if text.startswith("/") or ".." in PurePosixPath(text).parts or "\0" in text:
-        raise ValueError(f"{text!r} is not a path inside the package")
-    return text
+    except (Error, ValueError, RecursionError) as error:
+        return Unreadable(str(error).splitlines()[0])

@@ -10,7 +10,8 @@ from opforge.errors import Error
 from opforge.project.folders import LIBRARY_ROOT, OperatorFolder, Project, is_reserved
 from opforge.project.manifest import FOLDER, Manifest, read_manifest
 from opforge.project.pyproject import Pyproject, first_pyproject, nearest_pyproject
-from opforge.project.settings import SECTIONS, Settings, check_table
+from opforge.project.settings import SECTIONS, Settings
+from opforge.tables import check_table
 
 __all__ = [
     "LIBRARY_ROOT",

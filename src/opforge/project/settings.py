@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from opforge import platforms, toml
-from opforge.errors import Error, suggestion
+from opforge.errors import Error
+from opforge.project.kernels import anchored
+from opforge.tables import Words, check_table, read_table
 
 MAX_FILE_BYTES = 1 << 20
 SECTIONS = ("env", "deps", "plugins")
@@ -26,15 +28,14 @@ a word. Damaged UTF-8 and East Asian encodings leave other bytes, or more togeth
 
 @dataclass(frozen=True)
 class BuildOptions:
-    flags: tuple[str, ...] = ()
-    link_flags: tuple[str, ...] = ()
+    flags: Words = ()
+    link_flags: Words = ()
     include: tuple[Path, ...] = ()
-    libraries: tuple[str, ...] = ()
+    libraries: Words = ()
     library_dirs: tuple[Path, ...] = ()
-    needs: tuple[str, ...] = ()
-    archs: tuple[str, ...] = ()
-    sources: tuple[tuple[Path, str], ...] = ()
-    """Each pattern, after the folder that it starts at."""
+    needs: Words = ()
+    archs: Words = ()
+    sources: Words = ()
 
     def __add__(self, other: "BuildOptions") -> "BuildOptions":
         joined = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)}
@@ -58,7 +59,7 @@ class BuildSettings:
 @dataclass(frozen=True)
 class Settings:
     package: str | None = None
-    require: tuple[str, ...] = ()
+    require: Words = ()
     build: BuildSettings = BuildSettings()
     sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -114,71 +115,34 @@ def _texts(value: Any) -> Iterator[str]:
 
 def parse_settings(table: Any, path: Path) -> Settings:
     where = f"[tool.opforge] in {path}"
-    check_keys(table, ("package", "require", "build", *SECTIONS), where)
-    check_text(table, path)
-    if not isinstance(table.get("package", ""), str):
-        raise Error(f"package under {where} must be a string", found=repr(table["package"]))
-    return Settings(
-        package=table.get("package"),
-        require=tuple(platforms.get(name).name for name in strings(table, "require", where)),
-        build=parse_build(table.get("build", {}), path),
-        sections={name: table.get(name, {}) for name in SECTIONS},
-    )
+    check_text(check_table(table, where), path)
+    build = parse_build(table.get("build", {}), path)
+    sections = {name: table.get(name, {}) for name in SECTIONS}
+    read = read_table(Settings, table, where, ("build", *SECTIONS), build=build, sections=sections)
+    return replace(read, require=tuple(platforms.get(name).name for name in read.require))
 
 
 def parse_build(table: Any, path: Path, kernels: Collection[str] = ()) -> BuildSettings:
-    """Options for every platform, and a table of further ones for each platform or kernel.
-
-    Paths start at the file.
-    """
-    where = f"the build settings in {path}"
-    keys = [option.name.replace("_", "-") for option in fields(BuildOptions)]
-    names = {*platforms.known(), *kernels}
-    check_keys(table, [*(key for key in keys if key != "archs"), *names], where)
+    """Options for every platform, and a table of further ones for each platform or kernel."""
     check_text(table, path)
-    tables = {}
-    for name in table.keys() & names:
-        check_keys(table[name], keys, f"the {name} build settings in {path}")
-        tables[name] = _parse_options(table[name], path.parent, where)
-    return BuildSettings(_parse_options(table, path.parent, where), tables)
+    names = {*platforms.known(), *kernels}
+    common = _parse_options(table, path, "the build settings", others=names, archs=())
+    tables = {
+        n: _parse_options(table[n], path, f"the {n} build settings") for n in names & {*table}
+    }
+    return BuildSettings(common, tables)
 
 
-def check_table(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise Error(f"{where} must be a table", found=repr(value))
-    return value
+def _parse_options(table: Any, path: Path, title: str, **fixed: Any) -> BuildOptions:
+    """Paths start at the file."""
 
+    def folders(paths: tuple[Path, ...]) -> tuple[Path, ...]:
+        return tuple(Path(os.path.realpath(path.parent / os.path.expanduser(p))) for p in paths)
 
-def check_keys(table: Any, known: Collection[str], where: str) -> None:
-    check_table(table, where)
-    for key in table:
-        if key not in known:
-            raise Error(f"{key!r} is not a key of {where}", fix=suggestion(key, known))
-
-
-def strings(table: Mapping[str, Any], key: str, where: str) -> tuple[str, ...]:
-    value = table.get(key, [])
-    if not isinstance(value, list) or not all(isinstance(item, str) and item for item in value):
-        raise Error(
-            f"{key} under {where} is not a list of strings",
-            needs=f'{key} = ["one", "another"]',
-            found=repr(value),
-        )
-    return tuple(value)
-
-
-def _parse_options(table: Mapping[str, Any], base: Path, where: str) -> BuildOptions:
-    def folders(key: str) -> tuple[Path, ...]:
-        paths = (base / os.path.expanduser(text) for text in strings(table, key, where))
-        return tuple(Path(os.path.realpath(path)) for path in paths)
-
-    return BuildOptions(
-        flags=strings(table, "flags", where),
-        link_flags=strings(table, "link-flags", where),
-        include=folders("include"),
-        libraries=strings(table, "libraries", where),
-        library_dirs=folders("library-dirs"),
-        needs=strings(table, "needs", where),
-        archs=strings(table, "archs", where),
-        sources=tuple((base, pattern) for pattern in strings(table, "sources", where)),
+    options = read_table(BuildOptions, table, f"{title} in {path}", **fixed)
+    return replace(
+        options,
+        include=folders(options.include),
+        library_dirs=folders(options.library_dirs),
+        sources=tuple(anchored(path.parent, entry) for entry in options.sources),
     )

@@ -1,14 +1,10 @@
 """Finds and checks a kernel library that came ready built in a wheel."""
 
-import contextlib
 import ctypes
-import itertools
 import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
-from opforge.errors import BuildError, Error, Unavailable
+from opforge.errors import BuildError, Unavailable
 from opforge.platforms import Platform
 from opforge.project.manifest import MANIFEST, Library, Skip, Unreadable, digest, read_manifest
 from opforge.project.model import OperatorFolder, Project
@@ -38,17 +34,23 @@ def installed_library(
             _refuse(platform.why_driver_refuses(library.toolkit))
         if arch and library.archs and not platform.has_machine_code(library.archs, arch):
             _refuse(platform.why_driver_cannot_compile(library.toolkit, arch))
-        _supply_links(library, project, platform)
+        if library.links:
+            from opforge import deps  # Most kernels link nothing, and do not pay for the import.
+
+            recipes = project.settings.sections.get("deps", {})
+            deps.supply(library.links, library.needs, recipes, platform)
     except Unavailable as reason:
         raise Unavailable(f"{folder.name} for {platform.name} cannot load: {reason}") from None
     kernel = project.root / library.path
     bundled = {Path(path).name: project.root / path for path in library.bundled}
     if bundled or library.links:
-        kernel = loaded.load_linked(kernel, bundled.get, lambda: _folders(platform))
+        from opforge.deps.load import runtime_folders
+
+        kernel = loaded.load_linked(kernel, bundled.get, lambda: runtime_folders(platform))
     else:
         loaded.load_alone(kernel)
     try:
-        _load(kernel)
+        ctypes.CDLL(str(kernel), os.RTLD_NOW | os.RTLD_LOCAL)
     except OSError as error:
         raise Unavailable(
             f"the {platform.name} library in the wheel of {project.package} does not load here: "
@@ -113,44 +115,3 @@ def _damaged(project: Project, path: Path, reason: str) -> BuildError:
         found=f"{path}: {reason}",
         fix="pip install --force-reinstall --no-deps WHEEL, with the wheel as it was built",
     )
-
-
-def _supply_links(library: Library, project: Project, platform: Platform) -> None:
-    """Load what the kernel links, so that its request for each name finds that in memory."""
-    if library.needs and library.links:
-        from opforge import deps
-
-        for recipe in library.needs:
-            deps.preload(recipe, project.settings.sections.get("deps", {}), library.links)
-    for name in library.links:
-        if problem := _supply(name, platform):
-            raise Unavailable(
-                f"it needs {name}, which {problem}; install the runtime that holds it, and add its "
-                "folder to LD_LIBRARY_PATH"
-            )
-
-
-def _supply(name: str, platform: Platform) -> str | None:
-    """The loader's own choice comes first, since it prefers a copy that the framework loaded."""
-    files = (folder / name for folder in _folders(platform) if (folder / name).is_file())
-    for candidate in itertools.chain([name], map(str, files)):
-        try:
-            _load(candidate)
-            return None
-        except OSError as error:
-            said = str(error)
-    return "is not installed" if said.startswith(f"{name}: cannot") else f"does not load ({said})"
-
-
-def _folders(platform: Platform) -> Iterator[Path]:
-    with contextlib.suppress(Error):
-        yield from platform.environment(os.environ).paths.get("LD_LIBRARY_PATH", ())
-    # Frameworks and vendors ship their runtimes as Python packages too.
-    for site in sys.path:
-        if site.endswith(("site-packages", "dist-packages")):
-            for pattern in ("*/lib", "*/*/lib"):
-                yield from sorted(Path(site).glob(pattern))
-
-
-def _load(library: str | Path) -> None:
-    ctypes.CDLL(str(library), os.RTLD_NOW | os.RTLD_LOCAL)

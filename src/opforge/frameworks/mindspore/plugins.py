@@ -1,7 +1,6 @@
 """Registers a project's graph-pass plugin, once a child process has survived it."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import mindspore as ms
 
-from opforge.digests import file_digest
+from opforge.digests import file_digest, key_of
 from opforge.errors import Error, suggestion
 from opforge.folders import cache_root
 from opforge.frameworks.mindspore import trial
@@ -22,6 +21,7 @@ from opforge.frameworks.mindspore.passes.building import build_plugin, check_ver
 from opforge.frameworks.mindspore.passes.installation import Installation
 from opforge.frameworks.mindspore.passes.packed import packed_library
 from opforge.frameworks.mindspore.passes.settings import Plugin, read_plugins
+from opforge.platforms.process import captured
 from opforge.progress import say
 from opforge.project.model import Project
 
@@ -53,8 +53,7 @@ def register(project: Project, name: str, device: str) -> Path:
         assert built is not None
         library = built
 
-    described = [file_digest(library), plugin.passes, installation.root, installation.abi]
-    identity = hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:32]
+    identity = key_of(file_digest(library), plugin.passes, installation.root, installation.abi)
     with _lock:
         if (earlier := _registered.get((project.package, name))) is None:
             _try_once(plugin, library, identity)
@@ -94,24 +93,18 @@ def _run_trial(plugin: Plugin, library: Path) -> str | None:
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     # Run as a script, the trial would find its neighbours before the modules that it means.
     start = f"import runpy; runpy.run_path({trial.__file__!r}, run_name='__main__')"
+    environment["GLOG_logtostderr"] = "1"
     command = [sys.executable, "-c", start, str(library), json.dumps(plugin.passes)]
     with tempfile.TemporaryDirectory() as folder:  # MindSpore leaves its dumps where it runs.
         try:
-            done = subprocess.run(
-                command,
-                cwd=folder,
-                env=environment | {"GLOG_logtostderr": "1"},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=TRIAL_TIMEOUT_S,
-            )
+            status, said = captured(command, folder, environment, TRIAL_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             return f"the trial process was still running after {TRIAL_TIMEOUT_S} s"
-    if done.returncode == 0:
+    if status == 0:
         return None
-    if done.returncode < 0:
-        return f"the trial process crashed: {signal.strsignal(-done.returncode)}"
-    lines = done.stderr.decode(errors="replace").strip().splitlines()
+    if status < 0:
+        return f"the trial process crashed: {signal.strsignal(-status)}"
+    lines = said.strip().splitlines()
     logged = [_LOG_PREFIX.sub("", line) for line in lines if _LOG_PREFIX.match(line)]
     raised = [line for line in lines if re.match(r"\w*(Error|Exception): ", line)]
-    return "\n".join([*logged[:2], *raised[:1]] or lines[-1:]) or f"status {done.returncode}"
+    return "\n".join([*logged[:2], *raised[:1]] or lines[-1:]) or f"status {status}"

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion
 
 from opforge.build.builder import Builder, Outcome
@@ -57,10 +58,10 @@ def build_plugin(
 
 def check_version(plugin: Plugin, installation: Installation) -> None:
     with contextlib.suppress(InvalidVersion):
-        if installation.version in plugin.versions:
+        if installation.version in SpecifierSet(plugin.mindspore, prereleases=True):
             return
     raise Unavailable(
-        f"the plugin {plugin.name} is for MindSpore {plugin.versions}, "
+        f"the plugin {plugin.name} is for MindSpore {plugin.mindspore}, "
         f"and this is {installation.version}"
     )
 

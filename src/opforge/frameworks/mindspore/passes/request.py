@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from opforge import platforms
-from opforge.build.cache import Shelf, key_of
+from opforge.build.cache import Shelf
 from opforge.build.recipe import Archs, Compiler, Recipe, Request, compiler_variables
-from opforge.digests import file_digest
+from opforge.digests import file_digest, key_of
 from opforge.frameworks.mindspore.passes import cmake
 from opforge.frameworks.mindspore.passes.installation import Installation
 from opforge.frameworks.mindspore.passes.settings import Plugin
 from opforge.platforms.base import TRACE
-from opforge.project.kernels import expand
+from opforge.project.kernels import anchored, expand
 
 PLATFORM = "mindspore"
 """What a plugin has in place of a platform, among a build's targets."""
@@ -31,9 +31,7 @@ class PluginRequest(Request):
         self.name, self.flags, self.own_folders = plugin.name, plugin.flags, [home]
         self.platform = platforms.get("cpu")
         self.variables = compiler_variables(*cmake.VARIABLES if plugin.cmake else ())
-        self._sources = list(
-            dict.fromkeys(p for each in plugin.sources for p in expand(home, each))
-        )
+        self._sources = expand(anchored(home, pattern) for pattern in plugin.sources)
         own_code = map(file_digest, sorted(Path(__file__).parent.glob("*.py")))  # It has the flags.
         files = self._sources or [plugin.cmake, *cmake.project_files(plugin, home)]
         settings = (home, files, plugin.flags, plugin.include, installation.root, installation.abi)
