@@ -58,8 +58,14 @@ def expand(templates: Iterable[str], values: Mapping[str, str]) -> list[str]:
     return [
         Template(text).substitute(values)
         for text in templates
-        if values.keys() >= set(Template(text).get_identifiers())
+        if values.keys() >= variables_in(text)
     ]
+
+
+def variables_in(template: str) -> set[str]:
+    """A stray $ gives an empty name."""
+    found = (each for each in Template.pattern.finditer(template) if not each["escaped"])
+    return {each["named"] or each["braced"] or "" for each in found}
 
 
 def find_recipe(name: str, project_recipes: Mapping[str, Any]) -> Recipe:
@@ -108,7 +114,7 @@ def _problem(recipe: Recipe) -> str | None:
     words = [word for command in recipe.build for word in command]
     defaults = [text for texts in recipe.env.values() for text in texts]
     for text in (*recipe.search, *recipe.prefix, *words, *defaults):
-        if not Template(text).is_valid():
+        if "" in variables_in(text):
             return f"has a stray $ in {text!r}; write $$ for a dollar sign"
     for text in (*recipe.search, *recipe.prefix):
         if not text.startswith(("/", "~", "$")):

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from string import Template
 
 from opforge.deps.process import Steps
-from opforge.deps.recipe import Recipe, expand
+from opforge.deps.recipe import Recipe, expand, variables_in
 from opforge.platforms.jobs import free_memory_bytes, job_count
 
 _JOB_MEMORY_BYTES = 1 << 30
@@ -63,5 +62,5 @@ def build(
 def unset_variables(recipe: Recipe, variables: Mapping[str, str]) -> list[str]:
     """Those that the build's commands use, and that have no value."""
     words = (word for command in recipe.build for word in command)
-    used = {name for word in words for name in Template(word).get_identifiers()}
+    used = {name for word in words for name in variables_in(word)}
     return sorted(used - {*variables, "PREFIX", "JOBS"})

@@ -33,9 +33,10 @@ class PluginRequest(Request):
         self.variables = compiler_variables(*cmake.VARIABLES if plugin.cmake else ())
         self._sources = expand(anchored(home, pattern) for pattern in plugin.sources)
         own_code = map(file_digest, sorted(Path(__file__).parent.glob("*.py")))  # It has the flags.
-        files = self._sources or [plugin.cmake, *cmake.project_files(plugin, home)]
-        settings = (home, files, plugin.flags, plugin.include, installation.root, installation.abi)
-        self.shelf = Shelf(plugin.name, PLATFORM, key_of(*own_code, *settings))
+        files = self._sources or cmake.project_files(plugin, home)
+        settings = (home, plugin.cmake, files, plugin.flags, plugin.include)
+        key = key_of(*own_code, *settings, installation.root, installation.abi)
+        self.shelf = Shelf(plugin.name, PLATFORM, key)
 
     def command(self, archs: Archs) -> str:
         return shlex.join(["opforge", "build", str(self._home), "--platform", PLATFORM])
