@@ -53,7 +53,7 @@ def comparisons(
             2 * nbytes,
             {
                 "opforge": lambda: ops.multi_tensor_scale(grads, minus_one),
-                "_foreach_mul_": lambda: torch._foreach_mul_(grads, minus_one),
+                "_foreach_mul_": lambda: torch._foreach_mul_(grads, -1.0),
             },
         ),
     }

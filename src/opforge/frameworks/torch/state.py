@@ -14,4 +14,4 @@ def snapshot(state: torch.Tensor) -> torch.Tensor:
     """A copy. In a traced graph it is an operator of our own, because torch.compile would rather
     clone again in the backward pass than keep a clone, and by then the state has changed."""
     traced = compat.dispatch_mode_active()
-    return torch.ops.opforge_state.snapshot(state) if traced else state.clone()  # type: ignore[no-any-return]
+    return torch.ops.opforge_state.snapshot(state) if traced else state.clone()

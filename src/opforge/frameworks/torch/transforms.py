@@ -68,7 +68,7 @@ def vmap(
     args: Sequence[Any],
 ) -> tuple[Any, Any]:
     """One call for each slice: a contract says nothing of which axes are independent."""
-    padded = [*in_dims, *[None] * (len(args) - len(in_dims))]
+    padded: list[Any] = [*in_dims, *[None] * (len(args) - len(in_dims))]
     dims = [
         (index, dim)
         for index in contract.holders

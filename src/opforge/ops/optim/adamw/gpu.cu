@@ -1,5 +1,5 @@
 #include "../lists_gpu.h"
-#include "rates.h"
+#include "step.h"
 
 // A thread takes one pack of each list, of 16 bytes for the moments. Two or four packs were 1% to
 // 2% slower on an H100.
@@ -7,8 +7,9 @@ template <typename Moment>
 using State = Batch<4, threads * gpu::widest<Moment>>;
 
 template <typename T, typename Moment>
-__global__ __launch_bounds__(threads) void update(const State<Moment> state, const Rates rates,
-                                                  const float* grad_scale) {
+__global__ __launch_bounds__(threads) void update_chunk(const State<Moment> state,
+                                                        const Rates rates,
+                                                        const float* grad_scale) {
   const Chunk chunk = state.own_chunk();
   T* params = state.template data<T>(0, chunk);
   const T* grads = state.template data<T>(1, chunk);
@@ -37,27 +38,14 @@ __global__ __launch_bounds__(threads) void update(const State<Moment> state, con
   for_each_pack<gpu::widest<Moment>>(chunk, step, params, grads, means, squares);
 }
 
-template <typename T>
-struct AdamW {
-  static constexpr bool strided = true;
-
-  Status plan(const Args& args, Plan& plan) {
-    return require_flat(plan, args.params, args.grads, args.exp_avgs, args.exp_avg_sqs);
-  }
-
-  Status launch(const Args& args, const Context& context) const {
-    Rates rates;
-    OPFORGE_TRY(rates.read(args, context));
-    return opforge::dispatch<T, float>(context, args.exp_avgs[0].dtype(), [&](auto moment) {
-      using Moment = decltype(moment);
-      const auto launch = [&](const State<Moment>& state, int64_t) {
-        return gpu::launch(context, update<T, Moment>, state.chunks(), threads, state, rates,
-                           args.grad_scale.data<float>());
-      };
-      return for_each_batch<State<Moment>>(launch, args.params, args.grads, args.exp_avgs,
-                                           args.exp_avg_sqs);
-    });
-  }
-};
+template <typename T, typename Moment>
+Status update(const Args& args, const Context& context, const Rates& rates) {
+  const auto launch = [&](const State<Moment>& state, int64_t) {
+    return gpu::launch(context, update_chunk<T, Moment>, state.chunks(), threads, state, rates,
+                       args.grad_scale.data<float>());
+  };
+  return for_each_batch<State<Moment>>(launch, args.params, args.grads, args.exp_avgs,
+                                       args.exp_avg_sqs);
+}
 
 OPFORGE_KERNEL(AdamW, float, half, bfloat16)

@@ -1,10 +1,11 @@
-// The numbers that one step of AdamW applies to every element.
+// All of an AdamW kernel but its loop, `update`, which each platform defines.
 #pragma once
 
 #include <math.h>
 
-#include "op.h"
+#include "../lists.h"
 
+// The numbers that one step applies to every element.
 struct Rates {
   float decay, step_size, eps;
   float keep_mean, add_mean, keep_square, add_square;
@@ -24,5 +25,25 @@ struct Rates {
     keep_square = args.beta2, add_square = 1 - args.beta2;
     unbias_root = 1 / sqrt(1 - pow(args.beta2, step));
     return ok;
+  }
+};
+
+template <typename T, typename Moment>
+Status update(const Args& args, const Context& context, const Rates& rates);
+
+template <typename T>
+struct AdamW {
+  static constexpr bool strided = true;
+
+  Status plan(const Args& args, Plan& plan) {
+    return require_flat(plan, args.params, args.grads, args.exp_avgs, args.exp_avg_sqs);
+  }
+
+  Status launch(const Args& args, const Context& context) const {
+    Rates rates;
+    OPFORGE_TRY(rates.read(args, context));
+    return opforge::dispatch<T, float>(context, args.exp_avgs[0].dtype(), [&](auto moment) {
+      return update<T, decltype(moment)>(args, context, rates);
+    });
   }
 };
