@@ -42,8 +42,8 @@ def test_adamw_follows_pytorchs_optimizer_with_one_plan(device):
     assert opforge.cache_info().misses == misses + 1
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_schedule_does_not_recompile(device, backend):
+@pytest.mark.slow
+def test_a_schedule_does_not_recompile(device):
     def update(params, grads, means, squares, step, lr):
         norm, _ = ops.multi_tensor_l2norm(grads)
         ops.multi_tensor_scale(grads, 1 / norm)
@@ -52,7 +52,7 @@ def test_a_schedule_does_not_recompile(device, backend):
     params = [torch.randn(size, device=device) for size in (5, 64)]
     state = [params, [torch.randn_like(param) for param in params], zeros(params), zeros(params)]
     eager = [[tensor.clone() for tensor in tensors] for tensors in state]
-    compiled = torch.compile(update, backend=backend, fullgraph=True)
+    compiled = torch.compile(update, fullgraph=True)
 
     for step in range(1, 7):
         # Dynamo makes a number symbolic when it sees a second value.

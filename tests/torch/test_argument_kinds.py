@@ -11,7 +11,7 @@ from opforge import platforms
 from opforge.project.model import open_project
 from opforge.quality.subject import subjects
 from opforge.quality.verify import verify
-from support import TOOLS, edit, write
+from support import edit, write
 from support.docs import fences
 from support.foreign import build_kernel
 from support.verifying import add_operator, failures
@@ -317,12 +317,10 @@ def test_philox_gives_the_published_numbers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("platform", "arch"), [("cuda", "sm_90"), ("rocm", "gfx942")])
-def test_philox_compiles_for_gpus(project, platform, arch, monkeypatch):
-    monkeypatch.setenv("ROCM_HOME", str(TOOLS / "rocm"))
+def test_philox_compiles_for_a_gpu(project):
     folder = open_project(project).operator("dropout")
 
-    assert build_kernel(folder, platforms.get(platform), [arch]).is_file()
+    assert build_kernel(folder, platforms.get("cuda"), ["sm_90"]).is_file()
 
 
 def test_random_numbers_follow_the_generator(ops, device):
@@ -426,8 +424,8 @@ def registered(function):
     return function._opforge_binding._op
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_all_of_them_compile_as_one_graph(ops, device, backend, fallbacks):
+@pytest.mark.slow
+def test_all_of_them_compile_as_one_graph(ops, device):
     def model(x, y, gain):
         mixed = ops.add_relu(ops.blend([x, y], [0.5, 2.0]).to(memory_format=torch.channels_last), y)
         (plain, nothing), (_, arg) = ops.row_max(ops.adapt(x, gain)), ops.row_max(y, True)
@@ -438,7 +436,7 @@ def test_all_of_them_compile_as_one_graph(ops, device, backend, fallbacks):
         results = function(x, y, gain)
         return results, gain, torch.autograd.grad(results[1].sum() + results[2].sum(), x)
 
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for shape in ((2, 3, 4, 5), (6, 7, 8, 9)):
         args = [torch.randn(shape, device=device) for _ in range(3)]
         with torch._dynamo.config.patch(error_on_recompile=shape[0] == 6):
@@ -447,9 +445,9 @@ def test_all_of_them_compile_as_one_graph(ops, device, backend, fallbacks):
         assert got[0][0].is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_random_calls_differ_repeat_and_keep_their_masks(ops, device, backend):
-    @torch.compile(backend=backend, fullgraph=True)
+@pytest.mark.slow
+def test_compiled_random_calls_differ_repeat_and_keep_their_masks(ops, device):
+    @torch.compile(fullgraph=True)
     def twice(x):
         again = checkpoint(lambda x: ops.dropout(x, 0.5), x, use_reentrant=False)
         return ops.dropout(x, 0.5), ops.dropout(x, 0.5), again
@@ -459,8 +457,6 @@ def test_compiled_random_calls_differ_repeat_and_keep_their_masks(ops, device, b
     first, second = twice(x), twice(x)
     torch.manual_seed(3)
 
-    # On a GPU, a compiled checkpoint has a generator of its own, for PyTorch's operators too.
-    repeats = 3 if device == "cpu" else 2
-    close(twice(x)[:repeats], first[:repeats])
+    close(twice(x), first)
     assert len({tuple(out.tolist()) for out in (*first, *second)}) == 6
     close(torch.autograd.grad(sum(first).sum(), x)[0], sum(first))

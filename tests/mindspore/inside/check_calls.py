@@ -494,6 +494,39 @@ def test_a_dtype_is_an_argument(mode):
     close(np.stack([default, named, gradient]), [x.astype(np.float16), x, [1, 1]], tolerance=0)
 
 
+@every_mode
+def test_a_list_of_floats_and_an_output_that_follows_its_input(mode):
+    x = np.float32([[1, 2], [3, 4]])
+
+    def calls(x):
+        return extras.polynomial(x.T, (1.0, 0.0, 0.5)), extras.polynomial(x)
+
+    given, default = run(mode, calls, x)
+
+    close(given, x.T**2 + 0.5)
+    close(default, 2 * x - 1)
+
+
+@every_mode
+def test_what_mindspore_cannot_carry_is_refused(mode):
+    def turned(x):
+        return extras.polynomial(x, (1.0,), True)
+
+    def listed(x):
+        return library.multi_tensor_l2norm([x, x])
+
+    def seeded(x):
+        return extras.noise(x)
+
+    for function, message in (
+        (turned, "results are contiguous"),
+        (listed, "cannot be called from MindSpore"),
+        (seeded, "seed that the framework must draw"),
+    ):
+        with pytest.raises(opforge.Error, match=message):
+            run(mode, function, np.ones((2, 3), np.float32))
+
+
 def test_threads_call_at_once():
     x, results = normal(64, 2048), {}
 

@@ -132,15 +132,18 @@ def _declaration(parameter: Parameter) -> str:
     """The compiler reads defaults from the source, so they are written out there."""
     if parameter.default is NO_DEFAULT:
         return parameter.name
-    default = parameter.plain(parameter.default)
-    if isinstance(default, float) and not math.isfinite(default):
-        spelt = {math.inf: "1e999", -math.inf: "-1e999"}.get(default, "1e999 * 0")
-        return f"{parameter.name}={spelt}"  # `float` may be the name of a parameter.
-    if isinstance(default, DType):
-        return (
-            f"{parameter.name}=_opforge_mindspore.{'bool_' if default.name == 'bool' else default}"
-        )
-    return f"{parameter.name}={tuple(default) if isinstance(default, list) else default!r}"
+    default = None if parameter.drawn else parameter.plain(parameter.default)
+    return f"{parameter.name}={_spelt(default)}"
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, list):
+        return f"({''.join(f'{_spelt(item)}, ' for item in value)})"
+    if isinstance(value, float) and not math.isfinite(value):  # `float` may name a parameter.
+        return {math.inf: "1e999", -math.inf: "-1e999"}.get(value, "1e999 * 0")
+    if isinstance(value, DType):
+        return f"_opforge_mindspore.{'bool_' if value.name == 'bool' else value}"
+    return repr(value)
 
 
 def _compiling_scope() -> scope.Scope:

@@ -54,6 +54,11 @@ def host_device() -> Device:
 
 def make_call(values: Sequence[Any], outputs: tuple[Tensor, ...]) -> Call:
     """MindSpore hands a custom operator contiguous tensors, and the bridge sees to alignment."""
+    if any(output.strides is not None for output in outputs):
+        raise Error(
+            "MindSpore's results are contiguous, and this operator gives one another dim_order",
+            fix="call it from PyTorch, or have its contract follow an input's dim_order",
+        )
     views = [fresh(value) if isinstance(value, Tensor) else value for value in values]
     return Call(views, outputs, host_device())
 
