@@ -288,6 +288,15 @@ def test_gradients_flow_beside_a_state_that_goes_on_changing(ops):
         ops.adapt(x, gain.requires_grad_())
 
 
+def test_a_compiled_backward_pass_sees_the_state_as_it_was(ops):
+    x, gain = torch.randn(5, requires_grad=True), torch.randn(5)
+    before = gain.clone()
+
+    torch.compile(ops.adapt, backend="aot_eager", fullgraph=True)(x, gain).sum().backward()
+
+    close((x.grad, gain), (before, before.lerp(x.detach(), 0.1)))
+
+
 def test_the_reference_gives_the_gradient_beside_a_state_only_if_it_detaches(tmp_path):
     contract = """
         @operator(dtypes=[float32])
