@@ -27,7 +27,7 @@ def test_calls(tmp_path):
 
 @pytest.mark.slow
 def test_calls_under_the_oldest_mindspore(tmp_path):
-    chosen = "rms_norm or open_sizes or overwritten or missing_rule or several_outputs"
+    chosen = "rms_norm or open_sizes or overwritten or missing_rule or several_outputs or mixed"
     checks("check_calls.py", "-k", chosen, cwd=tmp_path, version="2.9.0")
 
 

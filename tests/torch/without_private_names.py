@@ -7,6 +7,7 @@ looked, since PyTorch needs it too.
 import logging.handlers
 import os
 import pkgutil
+import re
 import sys
 import traceback
 from unittest import mock
@@ -17,19 +18,25 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import opforge
+from opforge.frameworks import private
 from opforge.frameworks.torch import compat
 
 COMPAT = compat.__name__
 
 
 def hidden(path):
-    if path.startswith("_ZN"):  # A C++ symbol.
-        return mock.patch("ctypes.CDLL.__getitem__", side_effect=AttributeError)
+    if path.startswith(("_ZN", "ops.")) or re.fullmatch(r"_\w+_hooks", path):
+        return mock.patch.object(private, "getattr", all_but(path), create=True)
     owner, _, name = (path if ":" in path else f"torch:{path}").replace(":", ".").rpartition(".")
     owner = pkgutil.resolve_name(owner)
     if isinstance(owner, type):  # Its methods are inherited from C.
         return mock.patch.object(owner, name, Absent())
     return mock.patch.dict(vars(owner), {k: v for k, v in vars(owner).items() if k != name}, True)
+
+
+def all_but(path):
+    """For names that are found on demand: symbols, operators and a module's own attributes."""
+    return lambda owner, name: getattr(owner, "absent" if name == path.split(".")[-1] else name)
 
 
 class Absent:
@@ -64,16 +71,31 @@ def use(project):
     assert_close(traced(-x), -x[0][x[0] < 0])
 
 
+def attend(project):
+    q = torch.randn(1, 2, 4, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+    assert_close(opforge.ops.attention(q, q, q, causal=True), expected)
+
+
+def see_hooks(project):
+    from opforge.models.linear import is_plain_linear
+
+    linear = torch.nn.Linear(1, 1)
+    linear.register_forward_hook(print)
+    assert not is_plain_linear(linear)
+
+
 def without(path, project):
     log = logging.handlers.BufferingHandler(100)
     logging.getLogger("opforge").addHandler(log)
     del sys.modules[COMPAT], sys.modules[compat.__package__].compat
     with hidden(path):
         fresh = pkgutil.resolve_name(COMPAT)
-    use(project)
+    special = {"scaled_dot|sdp": attend, "hooks|linear": see_hooks}
+    next((check for names, check in special.items() if re.search(names, path)), use)(project)
     assert path in fresh.private.missing
-    (warning,) = log.buffer
-    assert f"has no {path}" in warning.getMessage()
+    (warning,) = [each.getMessage() for each in log.buffer if "slower path" in each.msg]
+    assert f"has no {path}" in warning
 
 
 def main(project):

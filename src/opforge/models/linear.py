@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from opforge.frameworks.torch import compat
 from opforge.models.tracing.origins import comes_from, is_unobserved
 
 # None if something had patched it before this module was imported.
@@ -14,6 +15,6 @@ def is_plain_linear(module: Any) -> bool:
     return (
         type(module) is torch.nn.Linear
         and torch.nn.Linear.forward is _FORWARD
-        and torch.nn.functional.linear is torch._C._nn.linear
+        and torch.nn.functional.linear is compat.builtin_linear
         and is_unobserved(module)
     )

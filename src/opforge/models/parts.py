@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opforge.frameworks.torch import compat
 from opforge.models import hub
 from opforge.models.planner import Planner
 from opforge.models.plans import Plan, always, never, own_forward
@@ -67,7 +68,7 @@ def run(part: Part, module: Any, /, *args: Any, **kwargs: Any) -> Any:
             return own_forward(module, *args, **kwargs)
         plan.compiled.set()
         return plan.proof.forward(module, *args, **kwargs)
-    if torch._C._is_tracing():  # A TorchScript graph is for running where opforge is not.
+    if compat.is_tracing():  # A TorchScript graph is for running where opforge is not.
         return own_forward(module, *args, **kwargs)
     if part.swappable:
         hub.reinstall(part.swappable)

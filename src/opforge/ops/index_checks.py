@@ -1,13 +1,17 @@
 """Index checks for PyTorch code. Only the CPU makes them: a GPU would make the host wait."""
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from opforge import Error
+from opforge.frameworks.torch import compat
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling() and not is_fake(tensor)
+    return (
+        tensor.device.type == "cpu"
+        and not torch.compiler.is_compiling()
+        and not compat.is_fake(tensor)
+    )
 
 
 def in_range(

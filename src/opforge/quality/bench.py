@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch._functorch.config
 
 from opforge.contract import DType
+from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.calls import describe_call
 from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, make_cases, read_samples
@@ -62,8 +62,7 @@ def bench(
                 each.dtype.is_floating or "complex" in each.dtype.name for each in outputs if each
             )
             for direction in ("forward", "backward")[: 1 + bool(case.differentiable and inexact)]:
-                # A compiled backward that reuses its saved buffers can run only once.
-                with torch._functorch.config.patch(donated_buffer=False):
+                with compat.keeping_saved_buffers():
                     rows = _rows(subject, case, direction, contenders, note, rounds)
                 if rows:
                     yield rows

@@ -89,7 +89,7 @@ class Noise(Steps):
         if name is None or not any(map(is_inexact, args)):
             return step(*args, **kwargs)
         if name in _PRODUCTS and self._precision.subnormal > self._precision.negligible:
-            kept = int(step._schema.is_mutable)  # What a step writes into must stay itself.
+            kept = int(step.overloadpacket.__name__.endswith("_"))  # Written, so it must stay.
             args = [*args[:kept], *map(self._underflowed, args[kept:])]
         absolute = self._absolute_error(name, args)
         result = step(*args, **kwargs)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
+from opforge.frameworks.torch import compat
 from opforge.quality.cases import is_arithmetic
 
 _IGNORES_MASKED = re.compile(
@@ -13,11 +12,11 @@ _IGNORES_MASKED = re.compile(
 )
 
 
-class Steps(TorchDispatchMode):
-    """Inside its block, every ATen operator goes through `take`, in a backward pass too."""
+_DispatchMode = compat.dispatch_mode_class()
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+
+class Steps(_DispatchMode):  # type: ignore[valid-type,misc]
+    """Inside its block, every ATen operator goes through `take`, in a backward pass too."""
 
     def take(self, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError

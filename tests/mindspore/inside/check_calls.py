@@ -1,5 +1,6 @@
 import contextlib
 import importlib.util
+import re
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from modes import Network, as_numpy, close, compiled_modes, every_mode, graph_mo
 
 import opforge
 import opforge.mindspore
+from opforge.frameworks import private
 from opforge.frameworks.mindspore import compat
 from opforge.runtime import _caller, registry
 
@@ -525,6 +527,26 @@ def test_what_mindspore_cannot_carry_is_refused(mode):
     ):
         with pytest.raises(opforge.Error, match=message):
             run(mode, function, np.ones((2, 3), np.float32))
+
+
+@pytest.mark.parametrize("path", compat.private.asked)
+def test_without_any_one_private_name_calls_work_after_one_warning(path, monkeypatch, caplog):
+    def all_but(owner, name):
+        return getattr(owner, "absent" if name == re.split("[.:]", path)[-1] else name)
+
+    for name in ("compat", "eager", "binding"):
+        monkeypatch.delitem(sys.modules, f"{compat.__package__}.{name}")
+        monkeypatch.delattr(sys.modules[compat.__package__], name)
+    monkeypatch.setattr(private, "getattr", all_but, raising=False)
+    fresh, x = opforge.mindspore.load(), normal(2, 8)
+
+    with opforge.trace() as calls:
+        out, gradient = run("eager", ms.value_and_grad(fresh.rms_norm), x, x[0])
+
+    close(out, rms_norm(x, x[0]))
+    close(gradient, rms_norm_gradients(x, x[0], 1, 1e-6)[0])
+    assert calls[0].impl == "vendor.cpu"
+    assert [path in message for message in caplog.messages] == [True]
 
 
 def test_threads_call_at_once():

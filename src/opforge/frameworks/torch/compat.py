@@ -8,13 +8,16 @@ import ctypes
 import dataclasses
 import functools
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from operator import or_
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad, profiler
 
+from opforge.errors import Error
 from opforge.frameworks.private import PrivateNames
 from opforge.platforms import TorchDevice
 
@@ -162,3 +165,82 @@ def quicker_cuda(public: TorchDevice, torch: Any) -> TorchDevice:
         current_index=index and private("_C._cuda_getDevice", index, torch),
         empty_strided=private("_C._dynamo.guards._empty_strided_cuda", None, torch),
     )
+
+
+# For models. A module whose hooks cannot be read is taken to have one, and so is left unchanged.
+module_call = private("nn.Module._wrapped_call_impl", torch.nn.Module.__call__)
+builtin_linear = private("_C._nn.linear")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_has_hooks = None not in [private(name, root=torch.nn.Module()) for name in _HOOKS]
+_global_hooks = [private(f"nn.modules.module._global{name}", True) for name in _HOOKS[:2]]
+
+
+def has_hooks(module: Any) -> bool:
+    return not _has_hooks or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def forward_hooks(module: Any) -> Any:
+    """Those that run after its forward. None if any runs before, or there is no telling."""
+    return module._forward_hooks.values() if _has_hooks and not module._forward_pre_hooks else None
+
+
+def has_global_forward_hooks() -> bool:
+    return any(_global_hooks)
+
+
+def end_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """After a failed capture. Without it, the pool's memory is not used again."""
+    private("_C._cuda_endAllocateToPool", lambda *_: None)(device.index, pool)
+
+
+# For the library. An implementation whose function is None declines.
+_ATTENTION = (
+    "flash_attention_for_cpu",
+    "flash_attention",
+    "cudnn_attention",
+    "efficient_attention",
+)
+attention = SimpleNamespace(
+    choose=private("_fused_sdp_choice"),
+    **{
+        name + direction: private(f"ops.aten._scaled_dot_product_{name}{direction}")
+        for name in _ATTENTION
+        for direction in ("", "_backward")
+    },
+)
+grouped_mm = getattr(torch.nn.functional, "grouped_mm", None) or private("_grouped_mm")
+addmm_activation = private("_addmm_activation")
+is_fake = private("torch._subclasses.fake_tensor:is_fake", lambda tensor: _seem_fake([tensor]))
+
+
+def _default_group(name: str) -> Any:
+    world: Any = torch.distributed.group.WORLD
+    if name != world.group_name:
+        raise Error("with this PyTorch, opforge can use only the default process group")
+    return world
+
+
+process_group: Callable[[str], Any] = _default_group
+if torch.distributed.is_available():
+    process_group = private("distributed.distributed_c10d._resolve_process_group", _default_group)
+
+# For verify, bench and counting FLOPs.
+without_modes = private("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+
+
+def dispatch_mode_class() -> Any:
+    """PyTorch's manual shows it under this private path, and its FLOP counter imports it too."""
+    return private("utils._python_dispatch.TorchDispatchMode") or pkgutil.resolve_name(
+        "torch.utils.flop_counter:TorchDispatchMode"
+    )
+
+
+def keeping_saved_buffers() -> Any:
+    """A context manager. A compiled backward pass that reuses its saved buffers runs only once."""
+    patch = private("torch._functorch.config:patch", lambda **_: contextlib.nullcontext())
+    return patch(donated_buffer=False)

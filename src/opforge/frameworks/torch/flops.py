@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from opforge.contract import Contract
+from opforge.frameworks.torch import compat
 
 _log = logging.getLogger("opforge")
 _uncounted: set[str] = set()
@@ -21,7 +21,7 @@ def count(contract: Contract, reference: Callable[..., Any] | None, args: Sequen
     # Where the products' sizes are data, as a group's rows are, it needs the integers' values.
     for with_integers in (False, True) if reference else ():
         try:
-            with _disable_current_modes(), FlopCounterMode(display=False) as counter:
+            with compat.without_modes(), FlopCounterMode(display=False) as counter:
                 assert reference is not None
                 contract.invoke(reference, [_stand_in(arg, with_integers) for arg in args])
             return int(counter.get_total_flops())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from opforge.frameworks.torch import compat
 from opforge.runtime import scope
 
 Step = Callable[[], torch.Tensor]
@@ -85,7 +86,7 @@ def _end(
     except RuntimeError:
         _spoiled.append(graph)
         with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, pool)
+            compat.end_allocating_to_pool(device, pool)
         raise
 
 

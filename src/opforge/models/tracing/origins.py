@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opforge.frameworks.torch import compat
 from opforge.models.tracing.bytecode import global_chains
 from opforge.models.tracing.graph import Unproved
 from opforge.models.tracing.program import Program, attribute
@@ -29,11 +30,7 @@ def comes_from(value: Any, *packages: str) -> bool:
 def is_unobserved(module: Any) -> bool:
     """Whether calling this module does nothing but what its class's forward computes."""
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or type(module).__call__ is not torch.nn.Module.__call__
+        compat.has_hooks(module) or type(module).__call__ is not torch.nn.Module.__call__
     ) and ("forward" not in module.__dict__ or has_our_forward(module))
 
 

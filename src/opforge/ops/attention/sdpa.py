@@ -11,15 +11,18 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
 from opforge import Tensor, float64
+from opforge.frameworks.torch import compat
 
 from .scores import scale_of
 
 PLATFORMS = ("cpu", "cuda", "rocm")
 
-aten = torch.ops.aten
+fused = compat.attention
 
 
 def plan(q: Tensor, *others: Any) -> str | None:
+    if None in vars(fused).values():
+        return "needs attention kernels that this PyTorch does not have"
     return "has no float64 variant" if q.dtype == float64 else None
 
 
@@ -35,15 +38,13 @@ def forward(
 
     backend = _backend(q, k, v, causal)
     if q.is_cpu:
-        results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0, causal, scale=scale)
+        results = fused.flash_attention_for_cpu(q, k, v, 0, causal, scale=scale)
     elif backend == SDPBackend.FLASH_ATTENTION:
-        results = aten._scaled_dot_product_flash_attention(q, k, v, 0, causal, scale=scale)
+        results = fused.flash_attention(q, k, v, 0, causal, scale=scale)
     elif backend == SDPBackend.CUDNN_ATTENTION:
-        results = aten._scaled_dot_product_cudnn_attention(
-            q, k, v, None, True, 0, causal, scale=scale
-        )
+        results = fused.cudnn_attention(q, k, v, None, True, 0, causal, scale=scale)
     else:
-        results = aten._scaled_dot_product_efficient_attention(
+        results = fused.efficient_attention(
             q, _ungrouped(k, heads), _ungrouped(v, heads), None, True, 0, causal, scale=scale
         )
     return results[0][..., :size], results[1].reshape(batch, heads, -1)[..., :length]
@@ -76,16 +77,14 @@ def backward(
     with torch.enable_grad():  # Some kernels take fewer sizes when there are gradients.
         backend = _backend(q.detach().requires_grad_(), k, v, causal)
     if q.is_cpu:
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *given, logsumexp, 0, causal, scale=scale
-        )
+        grads = fused.flash_attention_for_cpu_backward(*given, logsumexp, 0, causal, scale=scale)
     elif backend == SDPBackend.FLASH_ATTENTION:
         state = q.new_empty(2, dtype=torch.uint64)
-        grads = aten._scaled_dot_product_flash_attention_backward(
+        grads = fused.flash_attention_backward(
             *given, logsumexp, *lengths, 0, causal, state, seed, scale=scale
         )
     elif backend == SDPBackend.CUDNN_ATTENTION:
-        grads = aten._scaled_dot_product_cudnn_attention_backward(
+        grads = fused.cudnn_attention_backward(
             *given, logsumexp[..., None], seed, seed, None, *lengths, 0, causal, scale=scale
         )
     else:
@@ -95,7 +94,7 @@ def backward(
         out = out.transpose(1, 2).contiguous().transpose(1, 2)
         repeated = (dy, q, _ungrouped(k, heads), _ungrouped(v, heads))
         wanted = (True, True, True, False)
-        grad_q, *shared, _ = aten._scaled_dot_product_efficient_attention_backward(
+        grad_q, *shared, _ = fused.efficient_attention_backward(
             *repeated, None, out, logsumexp, seed, seed, 0, wanted, causal, scale=scale
         )
         grads = grad_q, *[each.unflatten(1, (k.shape[1], -1)).sum(2) for each in shared]
@@ -106,7 +105,7 @@ def _backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) ->
     """PyTorch's own choice on a GPU. Each gives the same logsumexp, so the passes may differ."""
     if q.is_cpu:
         return None
-    return SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=True))
+    return SDPBackend(fused.choose(q, k, v, is_causal=causal, enable_gqa=True))
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,11 +8,14 @@ import importlib.util
 import torch
 
 from opforge import Tensor, bfloat16
+from opforge.frameworks.torch import compat
 
 MAX_GROUPS = 1023
 
 
 def why_not(matrices: list[Tensor], groups: int) -> str | None:
+    if compat.grouped_mm is None:
+        return "needs a grouped_mm, which this PyTorch does not have"
     if matrices[0].dtype != bfloat16:
         return "takes only bfloat16"
     if torch.cuda.get_device_capability()[0] not in (9, 10):

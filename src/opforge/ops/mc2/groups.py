@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from opforge import Error
+from opforge.frameworks.torch import compat
 
 
 def describe(group: Any) -> tuple[str | None, int, int]:
@@ -21,7 +22,7 @@ def describe(group: Any) -> tuple[str | None, int, int]:
 
 
 def named(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+    return compat.process_group(name)
 
 
 def one_for_each_rank(rows: Sequence[int], size: int) -> list[int]:

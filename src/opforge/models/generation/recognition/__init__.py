@@ -1,11 +1,11 @@
 """Proves that a model is a dense decoder, and finds its tensors."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from opforge.frameworks.torch import compat
 from opforge.models.generation.architecture import Architecture
 from opforge.models.generation.recognition.layers import Reader
 from opforge.models.generation.recognition.trace import trace_model
@@ -25,8 +25,7 @@ class Recogniser:
 
     def describe(self, model: Any) -> Architecture | str:
         """The model as it is at this moment, or why the fused decoder cannot serve it."""
-        hooks = sys.modules["torch.nn.modules.module"]
-        if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        if compat.has_global_forward_hooks():
             return "there is a hook for every module"
         if (proof := self._proof) is None or not proof[0](model):
             proof = self._proof = _prove(model)

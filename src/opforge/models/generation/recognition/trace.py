@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from opforge.frameworks.torch import compat
 from opforge.models import hub
 from opforge.models.tracing import origins
 from opforge.models.tracing.graph import Node, Unproved
@@ -31,7 +32,6 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _PASSED_THROUGH = {"position_ids", "use_cache", "dropout", "scaling"}
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 """Those that transformers leaves behind, for outputs that are not asked for and for training."""
-_MODULE_CALL = torch.nn.Module._wrapped_call_impl
 _GETTERS = ("get_text_config", "get_input_embeddings")
 
 
@@ -57,14 +57,14 @@ def trace_model(program: Program, model: Any) -> Node:
 
 def is_quiet(module: Any) -> bool:
     """Whether nothing would notice that it is not called."""
-    for hook in module._forward_hooks.values():
+    if (hooks := compat.forward_hooks(module)) is None:
+        return False
+    for hook in hooks:
         if not (origins.comes_from(hook, "transformers") and hook.__name__ in _IDLE_HOOKS):
             return False
     call = type(module).__call__
-    return (
-        not module._forward_pre_hooks
-        and (call is _MODULE_CALL or origins.comes_from(call, "transformers"))
-        and ("forward" not in module.__dict__ or origins.has_our_forward(module))
+    return (call is compat.module_call or origins.comes_from(call, "transformers")) and (
+        "forward" not in module.__dict__ or origins.has_our_forward(module)
     )
 
 

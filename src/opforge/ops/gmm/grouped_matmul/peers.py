@@ -2,6 +2,9 @@
 
 import torch
 
+from opforge.frameworks.torch import compat
+
 
 def grouped_mm(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    return torch._grouped_mm(x, weight, offsets)
+    out: torch.Tensor = compat.grouped_mm(x, weight, offs=offsets)
+    return out

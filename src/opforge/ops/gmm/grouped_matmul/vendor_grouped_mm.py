@@ -3,6 +3,7 @@
 import torch
 
 from opforge import Tensor
+from opforge.frameworks.torch import compat
 
 from ..grouped_mm import dense, why_not
 
@@ -23,6 +24,6 @@ def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor)
 
     ends = clamped(offsets, len(x))
     weight = dense(weight.mT).mT if weight.stride(1) == 1 else dense(weight)
-    out = torch._grouped_mm(dense(x), weight, ends)
+    out: torch.Tensor = compat.grouped_mm(dense(x), weight, offs=ends)
     clear_rest(out, ends)
     return out

@@ -3,6 +3,7 @@
 import torch
 
 from opforge import Tensor
+from opforge.frameworks.torch import compat
 
 from ..grouped_mm import dense, why_not
 
@@ -18,4 +19,5 @@ def grouped_matmul_backward(
 ) -> torch.Tensor:
     from ..groups_triton import clamped
 
-    return torch._grouped_mm(dense(x).T, dense(dy), clamped(offsets, len(x)))
+    out: torch.Tensor = compat.grouped_mm(dense(x).T, dense(dy), offs=clamped(offsets, len(x)))
+    return out
