@@ -42,7 +42,7 @@ def liger(
 
 
 def step(loss: Callable[..., Any], *args: torch.Tensor, **terms: Any) -> object:
-    leaves = (*args[:2], terms["bias"]) if "bias" in terms else args[:2]
+    leaves = [each for each in (*args, terms.get("bias")) if getattr(each, "requires_grad", False)]
     return torch.autograd.grad(loss(*args, **terms), leaves)
 
 
@@ -54,9 +54,14 @@ def peak_mib(run: Callable[[], object]) -> float:
     return (torch.accelerator.max_memory_allocated() - before) / 2**20
 
 
-def compare(title: str, device: torch.device, width: int, **terms: Any) -> None:
+def compare(
+    title: str, device: torch.device, width: int, trained: bool = True, **terms: Any
+) -> None:
     losses: dict[str, Callable[..., Any]] = {
         "opforge": ops.linear_cross_entropy,
+        'opforge, precompute="none"': functools.partial(
+            ops.linear_cross_entropy, precompute="none"
+        ),
         "eager": eager,
         "torch.compile": torch.compile(eager, dynamic=False),
     }
@@ -64,7 +69,7 @@ def compare(title: str, device: torch.device, width: int, **terms: Any) -> None:
         losses["Liger"] = liger
         losses["Liger, chunk_mem_const=16"] = functools.partial(liger, chunk_mem_const=16)
     hidden = torch.randn(TOKENS, width, device=device).bfloat16().requires_grad_()
-    weight = (torch.randn(CLASSES, width, device=device) / 50).bfloat16().requires_grad_()
+    weight = (torch.randn(CLASSES, width, device=device) / 50).bfloat16().requires_grad_(trained)
     args = hidden, weight, torch.randint(CLASSES, (TOKENS,), device=device)
     runs = {name: functools.partial(step, loss, *args, **terms) for name, loss in losses.items()}
     timings = measure({name: Candidate(run) for name, run in runs.items()}, device, rounds=3)
@@ -81,6 +86,7 @@ def main() -> None:
     bias = torch.randn(CLASSES, device=device).bfloat16().requires_grad_()
     compare("plain", device, 2048)
     compare("soft cap", device, 2048, soft_cap=30.0)
+    compare("frozen weight", device, 2048, trained=False)
     compare("bias, soft cap, smoothing and z-loss", device, 2048, bias=bias, **EVERY_TERM)
     compare("plain", device, 4096)
 

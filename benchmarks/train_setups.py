@@ -128,8 +128,11 @@ class Step:
         self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=row.lora)
 
     def __call__(self) -> torch.Tensor:
-        """The loss. It does not wait for the device."""
         self.model.zero_grad()
+        return self.accumulate()
+
+    def accumulate(self) -> torch.Tensor:
+        """Gives the loss, and does not wait for the device."""
         with self._autocast:
             loss: torch.Tensor = self.model(
                 input_ids=self.tokens, labels=self.tokens, use_cache=False, **self.arguments

@@ -47,8 +47,9 @@ class Worker:
         torch.cuda.reset_peak_memory_stats()
         steps_ms = []
         for _ in range(STEPS_A_TURN):
+            self._step.model.zero_grad()
             start = time.perf_counter()
-            loss = self._step().item()
+            loss = self._step.accumulate().item()
             steps_ms.append((time.perf_counter() - start) * 1e3)
         peak_gib = torch.cuda.max_memory_allocated() / 2**30
         self._rest()

@@ -54,8 +54,8 @@ def sft(model, folder, peft_config=None, ours=False, **others):
 
     import opforge.trl
 
-    # Some tokens repeat, so that the accuracy is not zero. Rows and prompts differ in length.
-    rows = [(row[:3] + row[2:3] * 6)[: 9 - i % 3] for i, row in enumerate(ROWS)]
+    # One token repeats. Rows and prompts differ in length.
+    rows = [(row[:3] + [5] * 6)[: 9 - i % 3] for i, row in enumerate(ROWS)]
     masks = [[int(at > i % 4) for at in range(len(row))] for i, row in enumerate(rows)]
     data = datasets.Dataset.from_dict({"input_ids": rows, "completion_mask": masks})
     arguments = trl.SFTConfig(**settings(folder, completion_only_loss=True, **others))
@@ -107,6 +107,8 @@ def train_both(make, folder, tolerance=1e-3, family="llama", **others):
     expected, expected_move, _ = trained(make, stock, folder, **others)
     logged, move, ran = trained(make, fast, folder, **others)
     assert_close(logged, expected, rtol=tolerance, atol=tolerance)
+    if make is sft and family == "gemma3_text":  # With tied weights, it predicts a repeat.
+        assert any(row.get("mean_token_accuracy") for row in logged)
     assert (move - expected_move).norm() < tolerance * expected_move.norm()
     assert ran >= LAYERS - {"swiglu"} and ran & {"swiglu", "geglu"}
     return fast, report, ran
@@ -164,6 +166,16 @@ def test_trl_with_lora(tmp_path):
 def test_our_sft_trainer_logs_what_trl_logs(family, options, tmp_path):
     _, report, ran = train_both(sft, tmp_path, family=family, ours=True, **options)
     assert "linear_log_probs" in ran and not report.bypassed
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:opforge")
+def test_our_sft_trainer_leaves_a_head_with_hooks_to_trl(tmp_path):
+    trainer = sft(model := pair()[1], tmp_path, ours=True, max_steps=1)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    with opforge.trace() as calls:
+        trainer.train()
+    assert calls and "linear_log_probs" not in {call.op for call in calls}
 
 
 @pytest.mark.slow

@@ -160,10 +160,10 @@ def linear_log_probs(hidden: torch.Tensor, weight: torch.Tensor, target: torch.T
     token's entropy and whether its target is the argmax. Ignored tokens give zeros. With a
     reduction, the entropy is a metric and has no gradient."""
 
-def linear_log_probs_backward(grad_log_probs: Tensor, grad_entropy: Tensor, hidden: Tensor, weight: Tensor, target: Tensor, normaliser: Tensor, entropy: Tensor, ignore_index: int, frozen_weight: bool = False, bias: Tensor | None = None, scale: float = 1.0, soft_cap: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def linear_log_probs_backward(grad_log_probs: Tensor, grad_entropy: Tensor, hidden: Tensor, weight: Tensor, target: Tensor, normaliser: Tensor, entropy: Tensor, ignore_index: int, frozen_weight: bool = False, bias: Tensor | None = None, scale: float = 1.0, soft_cap: float | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The gradients of linear_log_probs, where the entropy has one too.
 
-    With frozen_weight, grad_weight has no rows. With no bias, grad_bias has none."""
+    With frozen_weight, grad_weight has no rows."""
 
 def matmul_all_reduce(a: torch.Tensor, b: torch.Tensor, group: Any=None) -> Any:
     """The sum over the group of a [rows, ..., K] @ b [K, N], on every rank. K may differ."""

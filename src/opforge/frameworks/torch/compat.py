@@ -76,6 +76,15 @@ def is_transformed(tensors: Iterable[torch.Tensor]) -> bool:
     return any(torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors)
 
 
+def constant_when_compiled(function: Any) -> Any:
+    """torch.compiler.assume_constant_result, less its import of Dynamo, which takes seconds.
+
+    Were the mark renamed, Dynamo would trace the function or break the graph at it.
+    """
+    function._dynamo_marked_constant = True
+    return function
+
+
 def _seem_fake(tensors: Sequence[Any]) -> bool:
     return any(type(each).__name__ in ("FakeTensor", "FunctionalTensor") for each in tensors)
 

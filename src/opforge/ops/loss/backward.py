@@ -95,7 +95,7 @@ def _recompute(
     grad_weight: torch.Tensor,
     grad_bias: torch.Tensor | None = None,
 ) -> None:
-    """A gradient that has no rows is not wanted."""
+    """A frozen weight's gradient has no rows."""
     hidden, classes = head.hidden, len(head.weight)
     grad_hidden = grad_hidden.view(hidden.shape)
     total, lent_from = _accumulator(grad_hidden, grad_weight)
@@ -111,7 +111,7 @@ def _recompute(
 
     postponed = []
     for own, slope in gradients(0):
-        if grad_bias is not None and len(grad_bias):
+        if grad_bias is not None:
             torch.mm(hidden.new_ones(1, len(hidden)), slope, out=grad_bias[None, own])
         add_product(total, slope, head.weight[own], keep=own.start > 0)
         if own.stop <= lent_from:

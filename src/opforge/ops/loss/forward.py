@@ -69,8 +69,8 @@ def log_probs(
     with_accuracy: bool,
     precompute: str,
     out: torch.Tensor,
-    entropy: torch.Tensor,
-    correct: torch.Tensor,
+    entropy: torch.Tensor | None,
+    correct: torch.Tensor | None,
     kept_for_backward: torch.Tensor,
 ) -> None:
     _check_targets("linear_log_probs", target, ignore_index, len(weight))
@@ -79,8 +79,8 @@ def log_probs(
     summary = Summary(
         saved.normaliser,
         torch.empty_like(saved.normaliser),
-        entropy=entropy.view(-1) if with_entropy else None,
-        correct=correct.view(-1) if with_accuracy else None,
+        entropy=None if entropy is None else entropy.view(-1),
+        correct=None if correct is None else correct.view(-1),
     )
     _summarise(passes, head, summary, saved, precompute)
     _reduce(summary.picked - summary.normaliser, head.kept, reduction, out)

@@ -156,7 +156,8 @@ def _pass(
             if STATISTICS and not SUMMARISES:
                 surprise = tl.maximum(values - normaliser, -1e30) + tl.load(entropies + token)
                 slope -= chances * surprise * tl.load(entropy_upstream + token)
-            tl.store(products + columns, slope * through_cap, columns < room)
+            slope *= through_cap
+            tl.store(products + columns, slope, columns < room, eviction_policy="evict_first")
 
 
 @triton.jit

@@ -24,8 +24,6 @@ def linear_log_probs(
         precompute = "none" if trains_entropy else wanted(hidden, weight, bias, reduction)
     options = bias, scale, soft_cap, with_entropy, with_accuracy, precompute
     results = op(hidden, weight, target, ignore_index, reduction, *options)
-    if not isinstance(results[0], torch.Tensor):  # opforge.which is asking.
-        return results
-    log_probs, entropy, correct = results
-    entropy = entropy if trains_entropy else entropy.detach()
-    return log_probs, entropy if with_entropy else None, correct if with_accuracy else None
+    if isinstance(results[1], torch.Tensor) and not trains_entropy:
+        return results[0], results[1].detach(), results[2]
+    return results

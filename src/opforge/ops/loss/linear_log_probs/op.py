@@ -24,7 +24,7 @@ def linear_log_probs(
     with_entropy: bool = False,
     with_accuracy: bool = False,
     precompute: str = "none",
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     """Each target's log-probability, in float32, without holding all the logits.
 
     The logits and the reduction are as in linear_cross_entropy. It also gives, if asked, each
@@ -37,8 +37,8 @@ def linear_log_probs(
         precompute == "none" or not (with_entropy and reduction == "none"),
         "the entropy's gradient cannot be precomputed",
     )
-    entropy = target.like(None if with_entropy else (0,), saved.dtype)
-    return log_probs, entropy, target.like(None if with_accuracy else (0,), bool_), saved
+    entropy = target.like(dtype=saved.dtype) if with_entropy else None
+    return log_probs, entropy, target.like(dtype=bool_) if with_accuracy else None, saved
 
 
 @linear_log_probs.backward("hidden", "weight", "bias")
@@ -74,9 +74,7 @@ def is_right_but_for_near_ties(
 ) -> Any:
     from ..plain import has_near_tie
 
-    return (got == expected) | (
-        got.numel() > 0 and has_near_tie(hidden, weight, bias, scale, soft_cap)
-    )
+    return (got == expected) | has_near_tie(hidden, weight, bias, scale, soft_cap)
 
 
 @linear_log_probs.samples

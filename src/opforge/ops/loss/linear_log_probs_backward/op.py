@@ -31,17 +31,17 @@ def linear_log_probs_backward(
     bias: Tensor | None = None,
     scale: float = 1.0,
     soft_cap: float | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The gradients of linear_log_probs, where the entropy has one too.
 
-    With frozen_weight, grad_weight has no rows. With no bias, grad_bias has none.
+    With frozen_weight, grad_weight has no rows.
     """
     call = grad_log_probs, hidden, weight, target, normaliser
     outputs = gradients(*call, "none", frozen_weight, bias, "none")
     check_terms(weight, bias, soft_cap, 0.0)
     for each in (entropy, grad_entropy):
         require(each.shape == target.shape, "the entropy and its gradient must have target's shape")
-    return *outputs, weight.like((0,)) if bias is None else bias.like()
+    return *outputs, None if bias is None else bias.like()
 
 
 def _case(tokens: tuple[int, ...], width: int, classes: int, **others: Any) -> dict[str, Any]:

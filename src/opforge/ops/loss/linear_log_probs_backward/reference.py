@@ -16,7 +16,7 @@ def linear_log_probs_backward(
     bias: torch.Tensor | None,
     scale: float,
     soft_cap: float | None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     rows, kept = hidden.reshape(target.numel(), weight.shape[1]), target != ignore_index
     logits = logits_of(rows, weight, bias, scale, soft_cap)
     normaliser = following(normaliser, logits.logsumexp(1))
@@ -26,4 +26,4 @@ def linear_log_probs_backward(
     slope = slope + surprise * grad_entropy.where(kept, 0).reshape(-1, 1)
     slope = before_cap(slope, logits, soft_cap) * -scale
     of_rows, of_weight, of_bias = products(slope, rows, weight, frozen_weight)
-    return of_rows.view(hidden.shape), of_weight, of_bias[:0] if bias is None else of_bias
+    return of_rows.view(hidden.shape), of_weight, None if bias is None else of_bias
