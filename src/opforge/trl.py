@@ -41,9 +41,8 @@ class SFTTrainer(trl.SFTTrainer):  # type: ignore[misc]
             if not fused_lm_head:
                 return model(**given)
             # Of the plain loss TRL takes only the sum, which needs one matrix product fewer.
-            reduction = "sum" if self.args.loss_type == "nll" else "none"
-            options = {"reduction": reduction, "with_entropy": True, "with_accuracy": True}
-            scores = log_probs(model, **options, **given)
+            given["reduction"] = "sum" if self.args.loss_type == "nll" else "none"
+            scores = log_probs(model, with_entropy=True, with_accuracy=True, **given)
             targets = given["shift_labels"] if "shift_labels" in given else given["labels"][:, 1:]
             return SimpleNamespace(
                 **scores._asdict(), is_top1=scores.correct, label_mask=targets != IGNORED

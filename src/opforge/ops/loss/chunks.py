@@ -1,7 +1,7 @@
 """A part of the logits, and what the passes over it read and write."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -68,7 +68,8 @@ class Passes(Protocol):
 
 def of_tokens(record: _Record, tokens: slice) -> _Record:
     values = {each.name: getattr(record, each.name) for each in fields(record)}
-    return replace(record, **{k: v[tokens] for k, v in values.items() if torch.is_tensor(v)})
+    cut: dict[str, Any] = {k: v[tokens] for k, v in values.items() if torch.is_tensor(v)}
+    return replace(record, **cut)
 
 
 def padded(classes: int) -> int:

@@ -44,7 +44,7 @@ def cross_entropy(
     total = torch.empty_like(normaliser) if label_smoothing else None
     summary = Summary(normaliser, torch.empty_like(normaliser), total)
     terms = z_loss, 1 - label_smoothing, label_smoothing / len(weight)
-    _summarise(passes, head, summary, saved, precompute, *terms)
+    _summarise(passes, head, summary, saved, precompute, terms)
 
     losses = normaliser - summary.picked
     if total is not None:
@@ -82,7 +82,7 @@ def log_probs(
         entropy=None if entropy is None else entropy.view(-1),
         correct=None if correct is None else correct.view(-1),
     )
-    _summarise(passes, head, summary, saved, precompute)
+    _summarise(passes, head, summary, saved, precompute, (0.0, 1.0, 0.0))
     _reduce(summary.picked - summary.normaliser, head.kept, reduction, out)
     for statistic in (summary.entropy, summary.correct):
         if statistic is not None:
@@ -90,9 +90,17 @@ def log_probs(
 
 
 def _summarise(
-    passes: Passes, head: Head, summary: Summary, saved: Saved, precompute: str, *terms: float
+    passes: Passes,
+    head: Head,
+    summary: Summary,
+    saved: Saved,
+    precompute: str,
+    terms: tuple[float, float, float],
 ) -> None:
-    """Fills the summary, and the gradients of the sum of the losses that `saved` has room for."""
+    """Fills the summary, and the gradients of the sum of the losses that `saved` has room for.
+
+    `terms` are the z_loss, on_target and on_all of Slopes.
+    """
     tokens, classes = len(head.hidden), len(head.weight)
     if not tokens:
         for gradient in (saved.grad_weight, saved.grad_bias):

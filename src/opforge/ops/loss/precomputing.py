@@ -27,7 +27,7 @@ def wanted(hidden: object, weight: object, bias: object, reduction: str) -> str:
 
 @compat.constant_when_compiled
 def _suits(device_type: str, dtype: torch.dtype) -> bool:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if torch.compiler.is_exporting() or compat.is_tracing():
         return False  # The program may never run backward.
     plugins.load_plugins()
     if any(addition.name in _GROWN for addition in registry.additions):

@@ -64,8 +64,10 @@ def gradients(
     if with_entropy and reduction == "none":
         options = ignore_index, "weight" not in needs, bias, scale, soft_cap
         return ops.linear_log_probs_backward(grad_log_probs, grad_entropy, *call, entropy, *options)
-    others = ignore_index, reduction, bias, (scale, soft_cap, 0.0, 0.0), precompute
-    return loss_gradients(ops, needs, -grad_log_probs, *call, *others)
+    dloss, terms = -grad_log_probs, (scale, soft_cap, 0.0, 0.0)
+    return loss_gradients(
+        ops, needs, dloss, *call, ignore_index, reduction, bias, terms, precompute
+    )
 
 
 @linear_log_probs.check("correct")
