@@ -176,7 +176,7 @@ EVICTION = """
 def test_state_is_freed_exactly_once_under_eviction_from_eight_threads(tmp_path):
     """The caller and the kernel both run under AddressSanitizer."""
     package = shutil.copytree(REPOSITORY / "src/opforge", tmp_path / "opforge")
-    sanitize = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g")
+    sanitize = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
     includes = (f"-I{package / 'include'}", f"-I{sysconfig.get_path('include')}")
     caller = (package / "runtime/native/module.cc", "-o", package / "runtime/_caller.abi3.so")
     includes += tuple(f"-include{path}" for path in package.glob("frameworks/*/native/*.cc"))

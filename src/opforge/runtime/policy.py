@@ -41,7 +41,7 @@ class Policy:
         return orders.get(f"{package}::{name}".lower()) or orders.get(name.lower())
 
     def why_no_derivative(self, reference: Implementation) -> str | None:
-        """Why PyTorch may not differentiate the reference, where there is no rule to use."""
+        """Why a framework may not differentiate the reference, where there is no rule to use."""
         if self.strict and not matches(reference, self.order(reference.folder)[0]):
             return "the policy is strict, and the reference is not its first choice"
         return self.why_barred(reference)

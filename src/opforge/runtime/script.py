@@ -58,7 +58,7 @@ def write_script(
         elif parameter.holds_tensors:
             entries.append(_tensors(parameter.kind, value, given[index], written.get(index)))
         elif index in given:
-            entries.append(_entry(parameter.kind, *given[index]))
+            entries.append(_entry(parameter.kind, given[index][0]))
         else:
             kind = parameter.kind | LAUNCH_ONLY * parameter.launch_only
             entries.append(_entry(kind, payload=_encode(parameter.kind, value)))

@@ -570,7 +570,7 @@ def test_load_takes_a_package_or_its_name(monkeypatch):
     monkeypatch.syspath_prepend(TESTS / "mindspore/project/src")
     for project in ("extras", importlib.import_module("extras")):
         loaded = opforge.mindspore.load(project)
-        assert dir(loaded) == ["affine", "aligned_copy", "scaled_positives"]
+        assert dir(loaded) == ["affine", "aligned_copy", "noise", "polynomial", "scaled_positives"]
         close(as_numpy(loaded.aligned_copy(ms.ops.ones(3))), np.ones(3))
     with pytest.raises(AttributeError, match="did you mean 'affine'"):
         _ = loaded.afine

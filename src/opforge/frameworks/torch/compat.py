@@ -33,7 +33,7 @@ dispatch_mode_active = private("_C._len_torch_dispatch_stack", _perhaps)
 function_mode_active = private("_C._is_torch_function_mode_enabled", _perhaps)
 transform_active = private("_C._are_functorch_transforms_active", _perhaps)
 autocast_active = private("_C._is_any_autocast_enabled", _perhaps)
-is_tracing = private("_C._is_tracing", torch.jit.is_tracing)
+is_tracing = private("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _has_dual_levels = private("autograd.forward_ad._current_level") is not None
 _has_profiler_flag = private("autograd.profiler._is_profiler_enabled") is not None
 # The same for the compiled gate, which reads a variable in less time than a call would take.

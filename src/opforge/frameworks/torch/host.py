@@ -68,7 +68,9 @@ def gate(
     differentiable: Callable[..., Any],
 ) -> Callable[..., Any]:
     plain = (torch.nn.Parameter, torch.Tensor.is_neg, torch.is_grad_enabled)
-    return _caller.gate(site, observed, differentiable, *observers, *plain).call
+    return _caller.gate(
+        site, observed, differentiable, observers.always, observers.keyed, *plain
+    ).call
 
 
 def copy(to: torch.Tensor, source: torch.Tensor) -> None:

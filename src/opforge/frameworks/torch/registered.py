@@ -81,20 +81,23 @@ class Registered:
         self.call: Callable[..., Any] = self.op
         """The operator, or a function that picks one of its overloads."""
         if varying.places(contract):
-            self._register_varying(name, contract, tags)
+            self._register_varying(namespace, name, contract, tags)
         torch.library.register_vmap(self.op, self._vmap, lib=library)
         # Both are slow to import, and most programs use neither.
         once_imported("torch.utils.flop_counter", self._register_flops)
         once_imported(_DTENSOR, self._register_dtensor)
 
-    def _register_varying(self, name: str, contract: Contract, tags: list[torch.Tag]) -> None:
+    def _register_varying(
+        self, namespace: str, name: str, contract: Contract, tags: list[torch.Tag]
+    ) -> None:
         library, packet = self._library, self.op.overloadpacket
         library.define(
             schema(contract, f"{name}.symbolic", varying.places(contract)), tags=tags[:1]
         )
         # A CUDA graph would replay the number that it was captured with.
         tags = [*tags, torch.Tag.cudagraph_unsafe]
-        library.define(schema(contract, f"{name}.boxed", first=varying.BOXES), tags=tags)
+        library.define(schema(contract, f"{name}_opforge_boxed", first=varying.BOXES), tags=tags)
+        boxed = getattr(getattr(torch.ops, namespace), f"{name}_opforge_boxed").default
 
         def decompose(*args: Any) -> Any:
             args = self._whole(args)
@@ -102,9 +105,7 @@ class Registered:
             tensors = (tensor for _, tensor in self.contract.each_tensor(args))
             if not places or compat.is_transformed(tensors):
                 return self.op(*args)
-            return self._watched_autograd(
-                functools.partial(varying.box, packet.boxed, places), args
-            )
+            return self._watched_autograd(functools.partial(varying.box, boxed, places), args)
 
         def compute(boxes: Any, places: Any, *args: Any) -> Any:
             return self.run(*varying.unbox(boxes, places, self._whole(args)))
@@ -114,9 +115,9 @@ class Registered:
 
         library.impl(packet.symbolic, decompose, "CompositeImplicitAutograd")
         self._register_autocast(packet.symbolic)
-        library.impl(packet.boxed, compute, "CompositeExplicitAutograd")
-        library.impl(packet.boxed, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(packet.boxed, fake, lib=library)
+        library.impl(boxed, compute, "CompositeExplicitAutograd")
+        library.impl(boxed, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(boxed, fake, lib=library)
         self.call = varying.chooser(contract, self.op, packet.symbolic)
 
     def _register_autocast(self, op: Any) -> None:

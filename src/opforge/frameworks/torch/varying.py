@@ -2,7 +2,7 @@
 
 torch.compile fixes the value of any float that an operator receives, unless it only meets tensors
 in arithmetic. So a symbolic one goes to the overload `symbolic`, which decomposes to a
-multiplication that puts it in a CPU tensor, and the overload `boxed`, which takes it out again.
+multiplication that puts it in a CPU tensor, and a `boxed` operator, which takes it out again.
 Backward rules still get the number.
 """
 
