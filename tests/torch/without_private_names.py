@@ -25,7 +25,7 @@ COMPAT = compat.__name__
 
 
 def hidden(path):
-    if path.startswith(("_ZN", "ops.")) or re.fullmatch(r"_\w+_hooks", path):
+    if path.startswith(("_ZN", "ops.")) or re.fullmatch(r"_\w+_hooks|_modules", path):
         return mock.patch.object(private, "getattr", all_but(path), create=True)
     owner, _, name = (path if ":" in path else f"torch:{path}").replace(":", ".").rpartition(".")
     owner = pkgutil.resolve_name(owner)

@@ -66,9 +66,9 @@ class Eager(Site):
 
     def irregular(self, *args: Any) -> Any:
         pairs = zip(args, eager_values(self.contract, args), strict=True)
-        return self.run_uncached(
-            *[a if type(v) is Tensor else mindspore_value(v) for a, v in pairs]
-        )
+        plain = [arg if type(value) is Tensor else mindspore_value(value) for arg, value in pairs]
+        unchanged = [*map(type, plain)] == [*map(type, args)]
+        return (self.run_uncached if unchanged else self.compiled.run)(*plain)
 
     def _as_in_a_graph(self, values: list[Any]) -> Callable[..., Any]:
         def node(values: list[Any]) -> Callable[..., Any]:

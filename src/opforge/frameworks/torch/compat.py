@@ -10,7 +10,7 @@ import functools
 import os
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from operator import or_
+from operator import attrgetter, or_
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,9 +49,15 @@ def forward_mode_active() -> bool:
     return not _has_dual_levels or forward_ad._current_level >= 0
 
 
+_mode_of = private("_C._get_dispatch_mode")
+_fake_mode = private("_C._TorchDispatchModeKey.FAKE")
+
+
 def forward_mode_possible() -> bool:
     """A traced graph enters a dual level without telling Python."""
-    return bool(forward_mode_active() or transform_active() or dispatch_mode_active())
+    known = _mode_of is not None and _fake_mode is not None
+    traced = _mode_of(_fake_mode) is not None if known else dispatch_mode_active()
+    return bool(traced or forward_mode_active() or transform_active())
 
 
 def dispatch_keys_variable() -> tuple[bytes, str] | None:
@@ -198,6 +204,17 @@ def forward_hooks(module: Any) -> Any:
     return module._forward_hooks.values() if _has_hooks and not module._forward_pre_hooks else None
 
 
+version: Callable[[torch.Tensor], object] = (
+    attrgetter("_version") if private("Tensor._version") else lambda tensor: object()
+)
+"""Equals an earlier answer only if the tensor has not been written since."""
+children: Callable[[Any], Any] = (
+    attrgetter("_modules")
+    if private("_modules", root=torch.nn.Module()) is not None
+    else lambda module: dict(module.named_children())
+)
+
+
 def has_global_forward_hooks() -> bool:
     return any(_global_hooks)
 
@@ -223,6 +240,7 @@ attention = SimpleNamespace(
     },
 )
 grouped_mm = getattr(torch.nn.functional, "grouped_mm", None) or private("_grouped_mm")
+scaled_mm = private("_scaled_mm")
 addmm_activation = private("_addmm_activation")
 is_fake = private("torch._subclasses.fake_tensor:is_fake", lambda tensor: _seem_fake([tensor]))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -78,6 +79,7 @@ def copy(to: torch.Tensor, source: torch.Tensor) -> None:
     to.detach().copy_(source.detach())
 
 
+_serial = itertools.count()
 _device_numbers: dict[torch.device, tuple[int, int]] = {}
 
 
@@ -86,7 +88,7 @@ def _describe(tensor: torch.Tensor) -> Any:
     if (device := tensor.device) not in _device_numbers:
         if device.type == "meta":
             raise TypeError("it has no memory")
-        _device_numbers[device] = -1, len(_device_numbers)
+        _device_numbers[device] = -1, next(_serial)
     dtype = OWN_DTYPES.get(tensor.dtype) or own_dtype(tensor.dtype)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), dtype, *_device_numbers[device]
 
