@@ -35,6 +35,21 @@ def fsdp2(model, mesh):
     return fully_shard(model, mesh=mesh)
 
 
+def fsdp2_with_lora(model, mesh):
+    """The norms are units of their own, whose weights are freed as each returns."""
+    for layer in model.model.layers:
+        fully_shard(layer.input_layernorm, mesh=mesh)
+    return fsdp2(model, mesh)
+
+
+def adapted(model):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, model)
+
+
 def tensor_parallel(model, mesh):
     """The MLP's activations stay DTensors, sharded by column."""
     for layer in model.model.layers:
@@ -80,6 +95,7 @@ def sequence_parallel(model, mesh):
 SCHEMES = {
     ddp: WHOLE,
     fsdp2: WHOLE,
+    fsdp2_with_lora: WHOLE,
     tensor_parallel: WHOLE,
     sequence_parallel: LAYERS - {"add_rms_norm"},
 }
@@ -97,14 +113,14 @@ def check_log_probs(model, given, expected):
 
 def check(shard, when, mesh):
     # Data parallel ranks have a batch each, and average their gradients.
-    seeds = [0, 1] if shard in (ddp, fsdp2) else [0, 0]
+    seeds = [0, 1] if shard in (ddp, fsdp2, fsdp2_with_lora) else [0, 0]
 
     def averaged(model):
         one, other = ({k: v.clone() for k, v in step(model, inputs(s)).items()} for s in seeds)
         own = (one, other)[dist.get_rank()]
         return {name: (one[name] + other[name]) / 2 for name in one} | {"loss": own["loss"]}
 
-    stock, model = tiny(), tiny()
+    stock, model = (adapted(tiny()) if shard is fsdp2_with_lora else tiny() for _ in range(2))
     report = opforge.accelerate(model) if when == "before" else None
     model = shard(model, mesh)
     report = report or opforge.accelerate(model)
@@ -116,7 +132,9 @@ def check(shard, when, mesh):
     }
     assert_as_accurate(got, averaged(stock), exactly(averaged, stock))
     ran = {call.op for call in calls if not call.op.endswith("_backward")}
-    assert ran == SCHEMES[shard] == {op for used in report.replaced.values() for op in used}
+    listed = {op for used in report.replaced.values() for op in used}
+    assert ran == SCHEMES[shard] == listed - {"lora"}
+    assert ("lora" in listed) == (shard is fsdp2_with_lora)
     assert not [call for call in calls if call.impl == "reference.torch"]
     assert not report.bypassed
     if shard in (ddp, fsdp2):

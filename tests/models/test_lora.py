@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
+from opforge.models.projections import lora_mlp
 from support.models import batch, compare, gradients, step, tiny
 
 QUERIES = "model.layers.0.self_attn.q_proj"
@@ -136,7 +137,9 @@ def test_float32_adapters_are_as_accurate_as_with_peft(base, autocast, device):
         assert {each.dtype for each in gradients(model).values()} == {torch.float32}
         return sum((got - exact[name]).norm() for name, got in gradients(model).items())
 
-    assert error(fast) < 1.25 * error(stock)
+    with opforge.trace() as calls:
+        assert error(fast) < 1.25 * error(stock)
+    assert ("lora_swiglu_backward" in {call.op for call in calls}) == (device == "cuda")
     assert not report.bypassed
 
 
@@ -203,7 +206,7 @@ def kept_bytes(model, autocast):
 
 @pytest.mark.parametrize(("autocast", "dropout"), [(False, 0.0), (True, 0.0), (False, 0.1)])
 def test_at_most_six_tenths_of_the_activations_are_kept(autocast, dropout):
-    shape = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
+    shape = {"hidden_size": 64, "intermediate_size": 256, "vocab_size": 512}
     models = pair(settings=shape, lora_dropout=dropout)[:2]
     stock, fast = (kept_bytes(in_bfloat16(m) if autocast else m, autocast) for m in models)
     assert fast <= 0.6 * stock
@@ -254,7 +257,9 @@ def test_a_copy_and_a_pickle_stay_fused():
 
 def test_a_batch_that_mixes_adapters():
     names = {"adapter_names": ["default", "__base__", "default"]}
-    assert_close(*(m.eval()(**batch(), **names).logits for m in pair(when="before")[:2]))
+    *models, report = pair(when="before")
+    assert_close(*(model.eval()(**batch(), **names).logits for model in models))
+    assert "ran PEFT's own code" in report.bypassed[QUERIES]
 
 
 def with_two_adapters(model):
@@ -343,7 +348,20 @@ def test_an_adapter_added_later_to_a_module_that_is_not_replaced():
     train_both(stock, fast)
 
 
-def test_second_derivatives():
+@pytest.fixture(params=["apart", "lora_swiglu"])
+def either_mlp(request, monkeypatch):
+    """lora_swiglu has kernels only for a GPU, so here its reference stands in."""
+    monkeypatch.setattr(lora_mlp, "has_kernels", lambda *_: request.param == "lora_swiglu")
+    with opforge.policy(prefer="reference"), opforge.trace() as calls:
+        yield
+    assert ("lora_swiglu" in {call.op for call in calls}) == (request.param == "lora_swiglu")
+
+
+def test_an_mlp_with_frozen_biases(either_mlp):
+    train_both(*pair(settings={"mlp_bias": True})[:2])
+
+
+def test_second_derivatives(either_mlp):
     def penalty(model):
         torch.manual_seed(0)
         out = model.get_base_model().model(batch()["input_ids"]).last_hidden_state
@@ -352,10 +370,13 @@ def test_second_derivatives():
         sum(each.square().sum() for each in first).backward()
         return gradients(model)
 
-    with opforge.policy(prefer="reference"):
-        compare(penalty, *pair(lora_dropout=0.2, settings={"attn_implementation": "eager"})[:2])
+    models = pair(lora_dropout=0.2, settings={"attn_implementation": "eager"})[:2]
+    for model in models:
+        model.get_base_model().model.layers[1].eval()
+    compare(penalty, *models)
 
 
+@pytest.mark.slow
 def test_torch_compile_makes_one_graph():
     stock, fast, report = pair(when="before", settings={"num_hidden_layers": 1})
     train_both(stock, torch.compile(fast, fullgraph=True, backend="eager"), use_cache=False)

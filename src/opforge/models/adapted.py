@@ -14,7 +14,7 @@ from opforge.models.tracing.program import Program
 
 OPERATORS = (calls.LORA,)
 ADDED_LATER = "it was added after accelerate, to a module that does not run it: accelerate again"
-UNSUITED = "a call ran PEFT's own code, because its tensors do not suit the fused products"
+UNSUITED = "a call ran PEFT's own code, because its tensors or settings could not be fused"
 COMPILED = "torch.compile has compiled PEFT's own code"
 
 

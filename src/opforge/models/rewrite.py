@@ -164,7 +164,7 @@ class _Writer:
         if inner := [self._names[node] for node in own if node not in fusion.outputs]:
             yield f"    del {', '.join(inner)}"
         yield "else:"
-        yield f"    {', '.join(map(self._value, fusion.outputs))} = _fused"
+        yield f"    {', '.join(map(self._value, fusion.outputs + fusion.passed_on))} = _fused"
         yield "_fused = None"
 
     def _statement(self, node: Node) -> str:

@@ -30,6 +30,8 @@ __all__ = [
     "linear_cross_entropy_bias_backward",
     "linear_log_probs",
     "linear_log_probs_backward",
+    "lora_swiglu",
+    "lora_swiglu_backward",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
     "matmul_reduce_scatter_backward",
@@ -164,6 +166,17 @@ def linear_log_probs_backward(grad_log_probs: Tensor, grad_entropy: Tensor, hidd
     """The gradients of linear_log_probs, where the entropy has one too.
 
     With frozen_weight, grad_weight has no rows."""
+
+def lora_swiglu(gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor, a_down: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+    """swiglu between layers with LoRA adapters, in one pass over gate and up [tokens, width].
+
+    The halves of low [tokens, 2 * rank] are x @ A.T for the gate and for up. Each, times scale and
+    its B.T, is added to the base layer's result. low_down is scale * out @ a_down.T."""
+
+def lora_swiglu_backward(dy: Tensor, dlow_down: Tensor, gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor, a_down: Tensor, scale: float, wide: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of lora_swiglu, given those of its outputs.
+
+    The rows of grad_factors are those of b_gate, b_up and a_down, flattened: in float32 if wide."""
 
 def matmul_all_reduce(a: torch.Tensor, b: torch.Tensor, group: Any=None) -> Any:
     """The sum over the group of a [rows, ..., K] @ b [K, N], on every rank. K may differ."""

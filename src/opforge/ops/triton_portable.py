@@ -12,7 +12,7 @@ MAX_STAGES = 2 if torch.version.hip else 5
 
 if os.environ.get("TRITON_INTERPRET") == "1":  # triton-ascend 3.2 has no triton.knobs.
 
-    def steps(*bounds: Any) -> range:
+    def steps(*bounds: Any, num_stages: int | None = None) -> range:
         # The interpreter holds a scalar as an array, which NumPy 2.4 no longer takes for an int.
         return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 

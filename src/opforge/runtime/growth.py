@@ -36,6 +36,8 @@ _FIRST_RELEASED = {
     "linear_cross_entropy_bias_backward": 13,
     "linear_log_probs": 11,
     "linear_log_probs_backward": 12,
+    "lora_swiglu": 7,
+    "lora_swiglu_backward": 10,
     "matmul_all_reduce": 3,
     "matmul_reduce_scatter": 5,
     "matmul_reduce_scatter_backward": 6,

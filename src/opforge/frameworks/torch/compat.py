@@ -151,6 +151,16 @@ may_be_view = private("Tensor._is_view", lambda tensor: True)
 check = private("_check", _guard)
 """Assume a condition on symbolic sizes. Raises RuntimeError if it cannot hold."""
 empty_strided_cpu = private("_C._dynamo.guards._empty_strided_cpu")
+
+
+def _copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+copy_each = private("_foreach_copy_", _copy_each)
+untracked_view = private("ops.aten._unsafe_view.default", lambda x, shape: x.view(shape).clone())
+"""A view that autograd takes for a new tensor."""
 _schemas = private("_C._jit_get_schemas_for_operator")
 _parse_schema = private("_C.parse_schema")
 

@@ -3,11 +3,12 @@
 Each module has matchers, which read the graph, and the functions that then run in its place.
 """
 
-from opforge.models.patterns import gates, norms, rotary, routing
+from opforge.models.patterns import gates, norms, residuals, rotary, routing
 from opforge.models.patterns.fusion import Fusion, Matcher, Search
 
 MATCHERS: tuple[Matcher, ...] = (
     norms.match_sum_and_norm,
+    residuals.match_norm_of_residual,
     norms.match_norm,
     gates.match_mlp,
     gates.match_gate_and_projection,

@@ -22,6 +22,8 @@ class Fusion:
     inputs: tuple[Any, ...]
     otherwise: "Fusion | None" = None
     """A fusion of fewer calls with the same outputs, which is tried if this one gives None."""
+    passed_on: tuple[Node, ...] = ()
+    """Inputs that the function gives back after the outputs, for later calls to use instead."""
 
 
 @dataclass(frozen=True)

@@ -55,18 +55,24 @@ def match_norm(node: Node, search: Search) -> Fusion | None:
 
 def match_sum_and_norm(node: Node, search: Search) -> Fusion | None:
     match node:
-        case Node("module", [child, Node("add", [Node() as a, Node() as b]) as total]):
-            if next(child.children(), None) is not None or isinstance(child, torch.nn.Linear):
-                return None
-            norm = find_norm(result := search.inside(node))
-        case _:
-            return None
-    if norm is None or norm.x is not total or norm.centred or norm.weight is None:
+        case Node("module", [_, Node("add", [Node() as a, Node() as b]) as total]):
+            if norm := find_child_rms_norm(node, search):
+                inputs = (a, b, norm.weight, norm.eps, norm.offset, norm.round_first)
+                return Fusion(("add_rms_norm", "rms_norm"), (node, total), add_rms_norm, inputs)
+    return None
+
+
+def find_child_rms_norm(call: Node, search: Search) -> NormMatch | None:
+    """If this call of a module is an RMS norm of its argument, such as add_rms_norm has."""
+    child, x = call.args
+    if next(child.children(), None) is not None or isinstance(child, torch.nn.Linear):
         return None
-    if norm.width or not norm.upcast or dtype_sources(result, (total, norm.weight)) not in _AS_X:
+    norm = find_norm(result := search.inside(call))
+    if norm is None or norm.x is not x or norm.centred or norm.weight is None:
         return None
-    inputs = (a, b, norm.weight, norm.eps, norm.offset, norm.round_first)
-    return Fusion(("add_rms_norm", "rms_norm"), (node, total), add_rms_norm, inputs)
+    if norm.width or not norm.upcast or dtype_sources(result, (x, norm.weight)) not in _AS_X:
+        return None
+    return norm
 
 
 _AS_X = ((0,), (1,), (0, 1))

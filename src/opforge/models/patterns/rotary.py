@@ -178,7 +178,7 @@ def rotate(
         rows, axis = [x.transpose(1, 2) for x in rows], 3 - axis
     second = rows[0].narrow(axis, 0, 0) if single else rows[1]
     cos, sin = cast(cos, dtype), cast(sin, dtype)
-    rows = ops.rope(rows[0], second, cos, sin, interleaved, axis, width is not None)
+    rows = list(ops.rope(rows[0], second, cos, sin, interleaved, axis, width is not None))
     if swap:
         rows = [x.transpose(1, 2) for x in rows]
     if unbatched:

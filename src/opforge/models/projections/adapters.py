@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opforge.models.tracing.graph import Node, Unproved
-from opforge.models.tracing.program import Program, is_constant
+from opforge.models.tracing.program import Program
 from opforge.models.tracing.sandbox import Held, Sandbox
 from opforge.models.tracing.symbols import Recorder, StandIn, Symbol, plain
 from opforge.models.tracing.trace import following, look_inside
@@ -133,12 +133,12 @@ class _Sandbox(Sandbox):
     """Also reads the lists and tables in which PEFT keeps its adapters."""
 
     def read(self, value: Any, path: str) -> Any:
-        if type(value) in (list, dict, torch.nn.ModuleDict) and is_constant(keys := tuple(value)):
+        if type(value) in (list, dict, torch.nn.ModuleDict) and all(type(k) is str for k in value):
             self.program.pin(f"type({path})", type(value))
             if type(value) is torch.nn.ModuleDict:
                 value, path = value._modules, f"{path}._modules"
-            self.program.pin(f"tuple({path})", keys)
-            return keys if type(value) is list else _Table(self, value, path)
+            self.program.require(f"tuple({path}) == {tuple(value)!r}")
+            return tuple(value) if type(value) is list else _Table(self, value, path)
         return super().read(value, path)
 
     # Whoever uses the parts checks that they are plain layers, which change no setting.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opforge.models.products import ATTRIBUTE
-from opforge.models.projections import function, inputs
+from opforge.models.projections import function, inputs, lora_mlp
 from opforge.models.projections.layers import Layer, dtype_for, is_projection, read, suits
 from opforge.models.tracing.graph import Node
 
@@ -33,11 +33,12 @@ def argument_of(node: Node) -> Node | None:
 def _layer(module: Any, x: Any, dtype: torch.dtype | None, lora: bool, width: int = 0) -> Any:
     """The Layer that computes this call, or None."""
     plain = type(module) is torch.nn.Linear
-    if not (plain or lora) or isinstance(layer := read(module), str):
+    if not (plain or lora):
         return None
-    fits = dtype is not None and suits(layer, x, width or x.shape[-1])
+    layer = read(module)
+    fits = dtype and not isinstance(layer, str) and suits(layer, x, width or x.shape[-1])
     if not plain and suited.get(module, True):
-        suited[module] = fits
+        suited[module] = bool(fits)
     return layer if fits else None
 
 
@@ -47,10 +48,10 @@ def _products(layers: Sequence[Layer]) -> Any:
     return first if all(layer.products is first for layer in layers) else None
 
 
-def _together(x: Tensor, layers: Sequence[Layer], dtype: Any) -> Sequence[Tensor] | None:
+def _together(x: Tensor, layers: Sequence[Layer], dtype: Any) -> Any:
     if products := _products(layers):
         weights, biases = [each.weight for each in layers], [each.bias for each in layers]
-        return products.linears(x, weights, biases)  # type: ignore[no-any-return]
+        return products.linears(x, weights, biases)
     if any(layer.products for layer in layers):
         return None
     shares_a_gradient = len(layers) > 1 and x.requires_grad and torch.is_grad_enabled()
@@ -126,10 +127,14 @@ def mlp(x: Any, gate: Any, up: Any, down: Any, kind: str, lora: bool) -> Any:
     pair = [_layer(module, x, dtype, lora) for module in (gate, up)]
     if None in pair or pair[0].weight.shape != pair[1].weight.shape:
         return None
-    if products := _products(pair):
-        last = _layer(down, x, dtype, lora, width=len(pair[0].weight))
-        if last and last.products is products:
-            weights, biases, *_ = zip(*pair, last, strict=True)
+    first = pair[0]
+    whole = first.products or (first.a is not None and not first.dropout and kind == "silu")
+    if whole and (last := _layer(down, x, dtype, lora, width=first.weight.shape[0])):
+        layers = [*pair, last]
+        if lora_mlp.takes(x, layers, dtype):
+            return lora_mlp.run(x, layers, dtype)
+        if products := _products(layers):
+            weights, biases, *_ = zip(*layers, strict=True)
             if (out := products.mlp(x, weights, biases, kind)) is not None:
                 return out
     if (outs := _together(x, pair, dtype)) is None:

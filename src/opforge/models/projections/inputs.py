@@ -29,13 +29,17 @@ def note_rms_norm(out: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Non
     def again(x: Tensor, weight: Tensor) -> Any:
         return ops.rms_norm(x, weight, *settings)
 
-    # The norm keeps x anyway. Its weight is copied, since FSDP may free that when the norm returns.
-    _recipes[out] = Recipe(again, (x, weight.clone())), (out._version, x._version)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        weight = weight.clone()  # FSDP may free it when the norm returns.
+    _recipes[out] = (
+        Recipe(again, (x, weight)),
+        (out._version, x._version),
+    )  # The norm keeps x anyway.
 
 
 def recipe_for(x: Tensor) -> Recipe:
     """From what is kept anyway if possible, and else from x itself."""
-    if noted := _recipes.get(x):
+    if torch.is_grad_enabled() and (noted := _recipes.get(x)):
         recipe, versions = noted
         if versions == (x._version, recipe.tensors[0]._version):
             return recipe  # type: ignore[no-any-return]
@@ -60,12 +64,16 @@ def gate_gradients(dy: Tensor, gate: Tensor, up: Tensor, kind: str, with_output:
     """The gradients of gate and up; and the gate's output, if that is wanted and costs no pass."""
     if kind != "silu":
         return *ops.geglu_backward(dy, gate, up, kind), None
-    if with_output and gate.device.type in ("cpu", "cuda") and not swiglu_is_chosen():
+    if with_output and may_absorb("swiglu", gate):
         return ops.swiglu_recompute_backward(dy, gate, up)
     return *ops.swiglu_backward(dy, gate, up), None
 
 
-def swiglu_is_chosen() -> bool:
-    """Whether a plugin or a policy names it, so that no larger operator may take its work."""
+def may_absorb(operator: str, x: Tensor) -> bool:
+    """Whether a larger operator may do this one's work.
+
+    Not where it may have no kernel, nor if a plugin or a policy has a choice for this one.
+    """
     added = (addition.name for addition in registry.additions)
-    return any("swiglu" in name for name in (*added, *dict(scope.current.get().policy.per_op)))
+    chosen = (*added, *dict(scope.current.get().policy.per_op))
+    return (x.is_cuda or x.is_cpu) and not any(operator in name for name in chosen)

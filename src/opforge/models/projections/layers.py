@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from opforge.frameworks.torch import compat
 from opforge.models.linear import is_plain_linear
 from opforge.models.products import ATTRIBUTE, Products
 from opforge.models.projections.adapters import is_adapted, parts_of
@@ -46,12 +46,12 @@ def read(module: Any) -> Layer | str:
         return "its base layer is not a plain Linear without hooks"
     if parts.a is None:
         return base
-    a, b = _linear(parts.a), _linear(parts.b)
-    if a is None or b is None or a.bias is not None or b.bias is not None:
+    a, b = _factor(parts.a), _factor(parts.b)
+    if a is None or b is None:
         return "its A and B are not plain Linears without hooks or biases"
     if type(parts.scaling) not in (int, float) or parts.dropout == 1:
         return "its scaling is not a number, or its dropout leaves nothing"
-    return Layer(base.weight, base.bias, a.weight, b.weight, parts.scaling, parts.dropout)
+    return Layer(base.weight, base.bias, a, b, parts.scaling, parts.dropout)
 
 
 def _linear(module: Any) -> Layer | None:
@@ -63,6 +63,12 @@ def _linear(module: Any) -> Layer | None:
     return Layer(weight, bias, products=module.__dict__.get(ATTRIBUTE))
 
 
+def _factor(module: Any) -> Tensor | None:
+    if not is_plain_linear(module) or module.bias is not None:
+        return None
+    return weight if is_plain(weight := module.weight) else None
+
+
 def is_plain(tensor: Any) -> bool:
     return type(tensor) in _PLAIN and tensor.dtype in _FLOATS and tensor.layout is torch.strided
 
@@ -71,19 +77,16 @@ def dtype_for(x: Any) -> torch.dtype | None:
     """The dtype of a product with x. None if this call is not for an autograd.Function."""
     if not is_plain(x) or x.is_nested or x.is_meta or not (x.ndim and x.numel()):
         return None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if compat.transform_active() or compat.forward_mode_active():
         return None
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def suits(layer: Layer, x: Tensor, width: int) -> bool:
-    """For rows of this width, with the dtype and device of x."""
+    """For rows of this width, with the dtype of x."""
     if layer.weight.shape[1] != width:
         return False
-    for each in layer[:4]:
-        if each is not None and each.device != x.device:
-            return False
     if torch.is_autocast_enabled(x.device.type):
         return True
     dtype = x.dtype

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.models.projections import matrices
 from opforge.models.projections.layers import Layer
 
 
@@ -28,22 +29,18 @@ class Branch:
 
     def forward(self, x: Tensor, layers: Sequence[Layer], outs: list[Any]) -> list[Tensor]:
         """Start each member's result with its term and bias. Gives what the backward pass needs."""
-        wide = [getattr(layers[index], name) for name in "ab" for index in self.members]
-        a = x.new_empty((sum(self.ranks), x.shape[1]))
-        bs = [x.new_empty(each.shape) for each in wide[len(self.members) :]]
-        torch._foreach_copy_([*a.split(self.ranks), *bs], wide)  # One launch casts them all.
+        own = [layers[index] for index in self.members]
+        a, bs = matrices.rounded([each.a for each in own], [each.b for each in own], x)
         if self.dropout:
             self.random_state = _random_state(x.device)
             x = torch.native_dropout(x, self.dropout, True)[0]
-        low = _scaled_product(x, a.T, self.scaling, x.new_empty((len(x), len(a))))
-        for index, columns, b in zip(self.members, low.split(self.ranks, 1), bs, strict=True):
-            # With out=, selective checkpointing does not cache what is about to be overwritten.
-            out, bias = x.new_empty((len(x), len(b))), layers[index].bias
-            if bias is None:
-                outs[index] = torch.mm(columns, b.T, out=out)
-            else:
-                outs[index] = torch.addmm(bias, columns, b.T, out=out)
+        low = _scaled_product(x, a.t(), self.scaling, x.new_empty((x.shape[0], a.shape[0])))
+        for index, columns, b in zip(self.members, self.columns(low), bs, strict=True):
+            outs[index] = matrices.start(columns, b, layers[index].bias)
         return [low, a, *bs]
+
+    def columns(self, low: Tensor) -> Sequence[Tensor]:
+        return matrices.pieces(low, self.ranks, 1)
 
     def dropped_again(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What dropout gave in the forward pass, and its mask."""
@@ -58,7 +55,7 @@ class Branch:
         """The gradient of x @ A.T, [tokens, ranks]."""
         low, _, *bs = kept
         result = torch.empty_like(low)
-        for index, columns, b in zip(self.members, result.split(self.ranks, 1), bs, strict=True):
+        for index, columns, b in zip(self.members, self.columns(result), bs, strict=True):
             if (grad := grads[index]) is None:
                 columns.zero_()
             else:
@@ -82,7 +79,7 @@ def branches_of(layers: Sequence[Layer]) -> list[Branch]:
         if last is None or last.dropout or layer.dropout or last.scaling != layer.scaling:
             branches.append(Branch(layer.scaling, layer.dropout))
         branches[-1].members.append(index)
-        branches[-1].ranks.append(len(layer.a))
+        branches[-1].ranks.append(layer.a.shape[0])
     return branches
 
 

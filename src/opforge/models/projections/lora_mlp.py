@@ -1,0 +1,119 @@
+"""A SwiGLU MLP with frozen layers and an adapter on each, as one node of the autograd graph.
+
+All that the adapters do with the MLP's wide tensors happens in the pass that SwiGLU makes anyway.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge import ops
+from opforge.errors import Error
+from opforge.frameworks.package import which
+from opforge.models.projections import function, inputs, matrices
+from opforge.models.projections.layers import Layer
+from opforge.runtime import scope
+
+
+def takes(x: Tensor, layers: Sequence[Any], dtype: torch.dtype) -> bool:
+    """layers: the gate, up and down."""
+    first = layers[0]
+    for layer in layers:
+        if layer.a is None or layer.dropout or layer.weight.requires_grad:
+            return False
+        if layer.bias is not None and layer.bias.requires_grad:
+            return False
+        if layer.scaling != first.scaling or layer.a.shape[0] != first.a.shape[0]:
+            return False
+    policy = scope.current.get().policy_key
+    return has_kernels(x.device, dtype, first.a.shape[0], policy) and inputs.may_absorb("swiglu", x)
+
+
+@functools.lru_cache(64)
+def has_kernels(device: torch.device, dtype: torch.dtype, rank: int, policy: bytes) -> bool:
+    """Their references would be slower than the separate products. So would float32's kernels."""
+    if device.type != "cuda" or dtype is torch.float32:
+        return False
+    shapes = [(1, 1), (1, 1), (1, 2 * rank), (1, rank), (1, rank), (rank, 1)]
+    try:
+        choice = which(
+            ops.lora_swiglu, *(torch.empty(s, dtype=dtype, device=device) for s in shapes)
+        )
+    except Error:
+        return False
+    return choice.impl is not None and not choice.impl.startswith("reference")
+
+
+def run(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:
+    recipe = inputs.recipe_for(x)
+    frozen = [matrices.cast(each, dtype) for layer in layers for each in layer[:2]]
+    factors = [each for layer in layers for each in layer[2:4]]
+    with matrices.without_autocast(x):
+        return _Mlp.apply(recipe, frozen, layers[0].scaling, x, *factors)  # type: ignore[no-untyped-call]
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, recipe: inputs.Recipe, frozen: Any, scale: float, x: Tensor, *factors: Tensor
+    ) -> Tensor:
+        w_gate, bias_gate, w_up, bias_up, w_down, bias_down = frozen
+        rows = matrices.rows(x, w_gate.dtype)
+        a, rounded = matrices.rounded(factors[0:4:2], factors[1::2] + factors[4:5], rows)
+        b_gate, b_up, b_down, a_down = rounded
+        low = torch.mm(rows, a.t())
+        gate = torch.nn.functional.linear(rows, w_gate, bias_gate)
+        up = torch.nn.functional.linear(rows, w_up, bias_up)
+        inner, low_down = ops.lora_swiglu(gate, up, low, b_gate, b_up, a_down, scale)
+        out = matrices.product(inner, w_down.t(), matrices.start(low_down, b_down, bias_down))
+
+        ctx.remake, ctx.scale, ctx.shape, ctx.scope = recipe[0], scale, x.shape, scope.current.get()
+        ctx.save_for_backward(
+            *frozen, *factors, gate, up, low, low_down, a, *rounded, *recipe.tensors
+        )
+        return matrices.reshaped(out, x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with scope.resumed(ctx.scope), matrices.without_autocast(grad):
+            found = (_differentiable if torch.is_grad_enabled() else _fused)(ctx, grad)
+        return None, None, None, *found
+
+
+def _fused(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    saved = ctx.saved_tensors
+    (w_gate, w_up, w_down), wanted = saved[0:6:2], saved[6].dtype
+    gate, up, low, low_down, a, b_gate, b_up, b_down, a_down, *ingredients = saved[12:]
+    dy = matrices.rows(grad, gate.dtype)
+    of_b_down = matrices.gradient(dy, low_down, wanted)
+    dgate, dup, dlow, flat = ops.lora_swiglu_backward(
+        *(torch.mm(dy, w_down), torch.mm(dy, b_down), gate, up, low, b_gate, b_up, a_down),
+        ctx.scale,
+        wanted is torch.float32,
+    )
+    dx = None
+    if ctx.needs_input_grad[3]:
+        dx = matrices.product(dgate, w_gate, torch.mm(dlow, a))
+        dx = matrices.product(dup, w_up, dx).view(ctx.shape)
+    del dgate, dup
+    x = matrices.rows(ctx.remake(*ingredients), dy.dtype)
+    of_a_gate, of_a_up = matrices.gradient(dlow, x, wanted).chunk(2)
+    of_b_gate, of_b_up, of_a_down = flat.view(3, *b_gate.shape).unbind()
+    return dx, of_a_gate, of_b_gate, of_a_up, of_b_up, of_a_down.view(a_down.shape), of_b_down
+
+
+def _differentiable(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    saved = ctx.saved_tensors
+
+    def mlp(x: Tensor, *factors: Tensor) -> list[Tensor]:
+        layers = [
+            Layer(saved[i], saved[i + 1], factors[i], factors[i + 1], ctx.scale) for i in (0, 2, 4)
+        ]
+        gate, up = function.project(x, layers[:2], grad.dtype)
+        return [function.project_gated(gate, up, "silu", layers[2], grad.dtype)]
+
+    tensors = (ctx.remake(*saved[21:]), *saved[6:12])
+    return matrices.differentiate(mlp, tensors, ctx.needs_input_grad[3:], [grad])
