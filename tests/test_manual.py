@@ -2,6 +2,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import opforge
@@ -12,6 +13,20 @@ from support.tutorial import follow_tutorial
 
 def test_the_tutorial(tmp_path, cache):
     follow_tutorial(Path(sys.executable).parent, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_tutorials_gpu_step(tmp_path, cache, device):
+    has = {"nvcc", "gpu"} if device == "cuda" else {"nvcc"}
+
+    output = follow_tutorial(Path(sys.executable).parent, tmp_path, has=has)
+
+    assert ("squared_relu vendor.cuda" if device == "cuda" else "squared_relu for cuda") in output
+
+
+@pytest.mark.slow
+def test_the_guide_to_moving_an_extension(tmp_path, cache):
+    follow_tutorial(Path(sys.executable).parent, tmp_path, "docs/porting.md")
 
 
 def test_the_readmes_example():
