@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from opforge import Error
-from opforge.packaging.tags import Linkage, choose_tag, platform_tag
+from opforge.packaging.tags import Linkage, choose_tag, platform_tag, read_linkage
+from support import run
 
 HOST = ("x86_64", 36)
 
@@ -22,6 +25,14 @@ HOST = ("x86_64", 36)
 )
 def test_the_newest_symbol_decides(versions, tag):
     assert choose_tag([Linkage("x86_64", (), frozenset(versions.split()))], (), HOST) == tag
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="glibc has it for Arm only from 2.38")
+def test_the_vector_maths_library_is_promised_only_from_2_24(tmp_path):
+    library = tmp_path / "k.so"
+    run("g++", "-xc", "-shared", "-", "-o", library, "-Wl,--no-as-needed", "-lmvec", input="")
+
+    assert "GLIBC_2.24" in read_linkage(library).versions
 
 
 def test_a_library_from_outside_the_wheel_forfeits_manylinux():

@@ -11,7 +11,8 @@ from support.foreign import build_kernel
 
 pytestmark = pytest.mark.slow
 
-ARCHS = ("gfx90a", "gfx942", "gfx950")
+THREE_GENERATIONS = ("gfx90a", "gfx942", "gfx950")
+"""Each costs seconds, so only a plain kernel and an FP8 one are built for them all."""
 ROCM = platforms.get("rocm")
 KERNELS = {name: each for name, each in open_library().operators.items() if each.source(ROCM)}
 
@@ -22,10 +23,12 @@ def toolchain(monkeypatch):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_kernel_holds_code_for_three_generations(name):
-    library = build_kernel(KERNELS[name], ROCM, ARCHS)
+def test_kernel_holds_code_for_amds_gpus(name):
+    archs = THREE_GENERATIONS if name in ("rms_norm", "quantize") else ("gfx942",)
 
-    assert gpu_architectures(library) == ARCHS
+    library = build_kernel(KERNELS[name], ROCM, archs)
+
+    assert gpu_architectures(library) == archs
     with library.open("rb") as file:
         tags = ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
         assert any(tag.needed.startswith("libamdhip64.so") for tag in tags)

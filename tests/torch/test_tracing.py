@@ -72,7 +72,10 @@ def test_one_compiled_graph_serves_every_size(device):
         assert ran(calls) == [f"rms_norm vendor.{device}", f"rope_matrix vendor.{device}"]
 
 
-def test_compiled_code_overwrites_and_cuts(probe):
+def test_compiled_code_overwrites_and_cuts(probe, monkeypatch):
+    if torch.__version__ < "2.11":  # Later, fullgraph implies it.
+        monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
+
     @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     def program(weight, count):
         probe.step(weight, torch.ones_like(weight), count)

@@ -51,6 +51,10 @@ def call(folder: OperatorFolder, op: Callable[..., Any], args: Sequence[Any]) ->
     for name, tensor in tensors.items():
         wanted = _placements(splits, name)
         moved[name] = tensor if tensor.placements == wanted else tensor.redistribute(mesh, wanted)
+        if any(placement.is_partial() for placement in tensor.placements):
+            # On the way back to a Partial, PyTorch 2.9 calls a partial gradient whole without
+            # summing it. This step does nothing forwards, and sums backwards.
+            moved[name] = moved[name].redistribute(mesh, wanted)
         # What stays whole in a split call gets a share of its gradient from each rank.
         gradient = [
             Partial() if split and name not in split else placement

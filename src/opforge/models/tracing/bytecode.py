@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -108,10 +109,37 @@ def only_reads_attributes(code: CodeType, name: str) -> bool:
 
 def called_globals(code: CodeType) -> list[str]:
     """The globals that it calls, and whose names it uses for nothing else."""
-    uses = [step for step in _steps(code) if step.opcode in dis.hasname]
-    # The low bit of LOAD_GLOBAL's argument says that a call follows.
-    others = {s.argval for s in uses if s.opname != "LOAD_GLOBAL" or not (s.arg or 0) & 1}
+    steps = _steps(code)
+    others = {
+        step.argval
+        for index, step in enumerate(steps)
+        if step.opcode in dis.hasname
+        and not (step.opname == "LOAD_GLOBAL" and _is_called(steps, index))
+    }
     return [name for name in code.co_names if name not in others]
+
+
+def _is_called(steps: list[dis.Instruction], index: int) -> bool:
+    """Whether what a LOAD_GLOBAL pushes is taken off the stack as a function to call."""
+    if sys.version_info >= (3, 11):
+        return bool((steps[index].arg or 0) & 1)
+    depth, resume = 1, 0  # Of the stack, from that value up.
+    for step in steps[index + 1 :]:
+        if step.offset < resume:
+            continue
+        if step.opname == "JUMP_FORWARD":
+            resume = step.argval
+            continue
+        before, depth = depth, depth + dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname.startswith("CALL_FUNCTION") and depth == 1:
+            return True
+        if before == 1:
+            untouched = depth == 2 and step.opname not in ("LOAD_METHOD", "DUP_TOP")
+        else:
+            untouched = depth > 1 or "JUMP_IF" in step.opname
+        if not untouched:
+            break
+    return False
 
 
 def global_chains(code: CodeType) -> list[tuple[str, ...]]:
