@@ -47,7 +47,9 @@ def read_linkage(path: Path) -> Linkage | None:
     if (machine := _MACHINES.get(elf.processor)) is None:
         return None
     needed = elf.versions_needed.values()
-    versions = (version for library, version, _ in needed if SYSTEM_LIBRARY.fullmatch(library))
+    versions = {version for library, version, _ in needed if SYSTEM_LIBRARY.fullmatch(library)}
+    if "libmvec.so.1" in elf.needed:
+        versions.add("GLIBC_2.24")  # No earlier manylinux promises that library.
     foreign = tuple(name for name in elf.needed if not SYSTEM_LIBRARY.fullmatch(name))
     return Linkage(machine, foreign, frozenset(versions))
 
