@@ -1,6 +1,7 @@
 """PEFT's LoRA, with PEFT's own numbers as the measure."""
 
 import copy
+import functools
 import pickle
 
 import peft
@@ -9,6 +10,7 @@ import torch
 from peft.tuners.lora import layer as peft_layer
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import opforge
 from opforge.models.projections import lora_mlp
@@ -115,6 +117,14 @@ def test_gradient_checkpointing(reentrant):
     train_both(stock, fast, use_cache=False)
 
 
+def test_selective_checkpointing_that_keeps_the_products():
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, products)
+    stock, fast, _ = pair()
+    fast.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    train_both(stock, fast, use_cache=False)
+
+
 def in_bfloat16(model):
     """As PEFT leaves a bfloat16 model: with float32 adapters."""
     for parameter in model.parameters():
@@ -139,7 +149,8 @@ def test_float32_adapters_are_as_accurate_as_with_peft(base, autocast, device):
 
     with opforge.trace() as calls:
         assert error(fast) < 1.25 * error(stock)
-    assert ("lora_swiglu_backward" in {call.op for call in calls}) == (device == "cuda")
+    hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    assert ("lora_swiglu_backward" in {call.op for call in calls}) == hopper
     assert not report.bypassed
 
 
@@ -359,6 +370,18 @@ def either_mlp(request, monkeypatch):
 
 def test_an_mlp_with_frozen_biases(either_mlp):
     train_both(*pair(settings={"mlp_bias": True})[:2])
+
+
+def test_checkpointing_under_autocast_changes_no_gradient(either_mlp):
+    model, results = in_bfloat16(pair()[1]), []
+    for _ in range(2):
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            loss = model(**batch(), use_cache=False).loss
+        loss.backward()
+        results.append(gradients(model))
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_close(*results, rtol=0, atol=0)
 
 
 def test_second_derivatives(either_mlp):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opforge import ops
+from opforge.frameworks.torch import compat
 from opforge.models.patterns import norms
 from opforge.models.patterns.fusion import Fusion, Search
 from opforge.models.projections import inputs
@@ -36,7 +37,8 @@ def norm_of_residual(module: Any, x: Any, weight: Any, *settings: Any) -> tuple[
     """module(x), and x."""
     if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and _takes(x, weight)):
         return module(x), x
-    out, same = _Norm.apply(x, weight, settings)  # type: ignore[no-untyped-call]
+    with compat.without_autocast(x):
+        out, same = _Norm.apply(x, weight, settings)  # type: ignore[no-untyped-call]
     inputs.note_rms_norm(out, x, weight, *settings)
     return out, same
 

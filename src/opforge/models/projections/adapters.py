@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opforge.frameworks.torch import compat
 from opforge.models.tracing.graph import Node, Unproved
 from opforge.models.tracing.program import Program
 from opforge.models.tracing.sandbox import Held, Sandbox
@@ -136,7 +137,7 @@ class _Sandbox(Sandbox):
         if type(value) in (list, dict, torch.nn.ModuleDict) and all(type(k) is str for k in value):
             self.program.pin(f"type({path})", type(value))
             if type(value) is torch.nn.ModuleDict:
-                value, path = value._modules, f"{path}._modules"
+                value, path = compat.children(value), f"{path}._modules"
             self.program.require(f"tuple({path}) == {tuple(value)!r}")
             return tuple(value) if type(value) is list else _Table(self, value, path)
         return super().read(value, path)

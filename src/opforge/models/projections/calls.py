@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.frameworks.torch import compat
 from opforge.models.products import ATTRIBUTE
 from opforge.models.projections import function, inputs, lora_mlp
 from opforge.models.projections.layers import Layer, dtype_for, is_projection, read, suits
@@ -37,7 +38,7 @@ def _layer(module: Any, x: Any, dtype: torch.dtype | None, lora: bool, width: in
         return None
     layer = read(module)
     fits = dtype and not isinstance(layer, str) and suits(layer, x, width or x.shape[-1])
-    if not plain and suited.get(module, True):
+    if not (plain or (fits and module in suited)):
         suited[module] = bool(fits)
     return layer if fits else None
 
@@ -79,7 +80,7 @@ class Siblings:
 
     def __init__(self, lora: bool) -> None:
         self._lora = lora
-        self._ready: list[tuple[Any, Tensor, int, Tensor]] = []
+        self._ready: list[tuple[Any, Tensor, object, Tensor]] = []
 
     def __call__(self, module: Any, x: Any, *later: Any) -> Any:
         """module(x). The results of the later modules, which are to be given x too, wait here."""
@@ -88,7 +89,7 @@ class Siblings:
         if not torch.is_grad_enabled():
             return call(module, x, self._lora)
         for index, (each, given, version, out) in enumerate(self._ready):
-            if each is module and given is x and version == x._version:
+            if each is module and given is x and version == compat.version(x):
                 del self._ready[index]
                 return out
         if not later or (dtype := dtype_for(x)) is None or x.is_inference():
@@ -99,7 +100,7 @@ class Siblings:
         if (outs := _together(x, [first, *(layer for _, layer in others)], dtype)) is None:
             return module(x)
         for (each, _), out in zip(others, outs[1:], strict=True):
-            self._ready.append((each, x, x._version, out))
+            self._ready.append((each, x, compat.version(x), out))
         return outs[0]
 
 

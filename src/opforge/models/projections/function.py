@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.frameworks.torch import compat
 from opforge.models.projections import inputs, lora, matrices
 from opforge.models.projections.layers import Layer
 from opforge.models.projections.matrices import cast, product
@@ -60,7 +61,7 @@ class _Call:
         if self.kind and not self.branches and given[0].requires_grad and torch.is_grad_enabled():
             gate = _Keeper.apply(given[0], kept)  # type: ignore[no-untyped-call]
             given, kept, self.keeper = (gate, given[1]), (), gate.grad_fn
-        with matrices.without_autocast(given[0]):
+        with compat.without_autocast(given[0]):
             return _Projections.apply(self, kept, *given, *parameters)  # type: ignore[no-untyped-call]
 
 
@@ -118,7 +119,7 @@ class _Projections(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         backward = _Backward(ctx, grads)
         # A GPU's backward pass has a thread of its own.
-        with scope.resumed(ctx.scope), matrices.without_autocast(backward.layers[0].weight):
+        with scope.resumed(ctx.scope), compat.without_autocast(backward.layers[0].weight):
             found = backward.differentiable() if torch.is_grad_enabled() else backward.fused()
         return None, None, *found
 

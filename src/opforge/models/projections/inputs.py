@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opforge import ops
+from opforge.frameworks.torch import compat
 from opforge.runtime import registry, scope
 
 
@@ -33,7 +34,7 @@ def note_rms_norm(out: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Non
         weight = weight.clone()  # FSDP may free it when the norm returns.
     _recipes[out] = (
         Recipe(again, (x, weight)),
-        (out._version, x._version),
+        (compat.version(out), compat.version(x)),
     )  # The norm keeps x anyway.
 
 
@@ -41,7 +42,7 @@ def recipe_for(x: Tensor) -> Recipe:
     """From what is kept anyway if possible, and else from x itself."""
     if torch.is_grad_enabled() and (noted := _recipes.get(x)):
         recipe, versions = noted
-        if versions == (x._version, recipe.tensors[0]._version):
+        if versions == (compat.version(x), compat.version(recipe.tensors[0])):
             return recipe  # type: ignore[no-any-return]
     return as_it_is(x)
 

@@ -13,9 +13,13 @@ from torch import Tensor
 from opforge import ops
 from opforge.errors import Error
 from opforge.frameworks.package import which
+from opforge.frameworks.torch import compat
 from opforge.models.projections import function, inputs, matrices
 from opforge.models.projections.layers import Layer
 from opforge.runtime import scope
+
+MAX_RANK = 32
+"""Beyond it, the kernels' large tiles do not fit in shared memory."""
 
 
 def takes(x: Tensor, layers: Sequence[Any], dtype: torch.dtype) -> bool:
@@ -34,8 +38,10 @@ def takes(x: Tensor, layers: Sequence[Any], dtype: torch.dtype) -> bool:
 
 @functools.lru_cache(64)
 def has_kernels(device: torch.device, dtype: torch.dtype, rank: int, policy: bytes) -> bool:
-    """Their references would be slower than the separate products. So would float32's kernels."""
-    if device.type != "cuda" or dtype is torch.float32:
+    """Whether they are known to beat the separate products, as on Hopper in 16 bits."""
+    if device.type != "cuda" or torch.version.hip or dtype is torch.float32 or rank > MAX_RANK:
+        return False
+    if torch.cuda.get_device_capability(device)[0] != 9:
         return False
     shapes = [(1, 1), (1, 1), (1, 2 * rank), (1, rank), (1, rank), (rank, 1)]
     try:
@@ -51,7 +57,7 @@ def run(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:
     recipe = inputs.recipe_for(x)
     frozen = [matrices.cast(each, dtype) for layer in layers for each in layer[:2]]
     factors = [each for layer in layers for each in layer[2:4]]
-    with matrices.without_autocast(x):
+    with compat.without_autocast(x):
         return _Mlp.apply(recipe, frozen, layers[0].scaling, x, *factors)  # type: ignore[no-untyped-call]
 
 
@@ -78,13 +84,13 @@ class _Mlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        with scope.resumed(ctx.scope), matrices.without_autocast(grad):
-            found = (_differentiable if torch.is_grad_enabled() else _fused)(ctx, grad)
+        saved = ctx.saved_tensors
+        with scope.resumed(ctx.scope), compat.without_autocast(grad):
+            found = (_differentiable if torch.is_grad_enabled() else _fused)(ctx, saved, grad)
         return None, None, None, *found
 
 
-def _fused(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-    saved = ctx.saved_tensors
+def _fused(ctx: Any, saved: Any, grad: Tensor) -> Sequence[Tensor | None]:
     (w_gate, w_up, w_down), wanted = saved[0:6:2], saved[6].dtype
     gate, up, low, low_down, a, b_gate, b_up, b_down, a_down, *ingredients = saved[12:]
     dy = matrices.rows(grad, gate.dtype)
@@ -105,9 +111,7 @@ def _fused(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     return dx, of_a_gate, of_b_gate, of_a_up, of_b_up, of_a_down.view(a_down.shape), of_b_down
 
 
-def _differentiable(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-    saved = ctx.saved_tensors
-
+def _differentiable(ctx: Any, saved: Any, grad: Tensor) -> Sequence[Tensor | None]:
     def mlp(x: Tensor, *factors: Tensor) -> list[Tensor]:
         layers = [
             Layer(saved[i], saved[i + 1], factors[i], factors[i + 1], ctx.scale) for i in (0, 2, 4)

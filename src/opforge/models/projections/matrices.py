@@ -9,20 +9,6 @@ from torch import Tensor
 from opforge.frameworks.torch import compat
 
 
-class without_autocast:
-    """On this tensor's device. torch.autocast would take longer than a launch."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._kind = tensor.device.type
-
-    def __enter__(self) -> None:
-        self._enabled = torch.is_autocast_enabled(self._kind)
-        torch.set_autocast_enabled(self._kind, False)
-
-    def __exit__(self, *exception: Any) -> None:
-        torch.set_autocast_enabled(self._kind, self._enabled)
-
-
 def cast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor if tensor is None or tensor.dtype is dtype else tensor.to(dtype)
 
@@ -60,8 +46,9 @@ def product(a: Tensor, b: Tensor, onto: Tensor | None) -> Tensor:
 
 
 def start(low: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """low @ b.T + bias. With out=, selective checkpointing knows not to cache it."""
-    out = low.new_empty((low.shape[0], b.shape[0]))
+    """low @ b.T + bias, to be overwritten."""
+    # Selective checkpointing, a dispatch mode, would cache the result if it were not for out=.
+    out = low.new_empty((low.shape[0], b.shape[0])) if compat.dispatch_mode_active() else None
     if bias is None:
         return torch.mm(low, b.t(), out=out)
     return torch.addmm(bias, low, b.t(), out=out)

@@ -60,7 +60,7 @@ def tiling(gate: torch.Tensor, rank: int) -> Tiling:
     padded = max(16, 1 << (rank - 1).bit_length())
     if gate.itemsize == 2 and padded <= 32 and _resources(gate.device)[1] >= 227 * 1024:
         return Tiling(padded, 128, 64, 3)
-    return Tiling(padded, 64, 64, 2) if gate.itemsize == 2 else Tiling(padded, 32, 32, 1)
+    return Tiling(padded, 32, 32, 1)
 
 
 def split(size: int, step: int, blocks: int, device: torch.device) -> tuple[int, int]:
