@@ -5,6 +5,7 @@ import functools
 import gc
 import math
 import re
+import warnings
 
 import pytest
 import torch
@@ -274,7 +275,8 @@ def test_a_function_whose_identity_matters_is_not_replaced():
 def test_torch_jit_trace_records_the_modules_own_code():
     module, x = module_of(MATCHES[8][1]), torch.randn(3, WIDTH)
     opforge.accelerate(module)
-    with pytest.warns(DeprecationWarning) as seen:
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
         assert_close(torch.jit.trace(module, x)(x), module(x))
     assert not [each for each in seen if each.category is torch.jit.TracerWarning]
 
