@@ -22,6 +22,7 @@ def is_plain(path: str | Path) -> bool:
 @contextlib.contextmanager
 def scratch_folder(near: Path) -> Iterator[Path]:
     """An empty folder named scratch-*, with a plain path: inside `near`, if that has one."""
-    parent = next(filter(is_plain, map(os.path.realpath, (near, tempfile.gettempdir(), "/tmp"))))
+    parents = (os.path.realpath(each) for each in (str(near), tempfile.gettempdir(), "/tmp"))
+    parent = next(filter(is_plain, parents))
     with tempfile.TemporaryDirectory("", "scratch-", parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder)

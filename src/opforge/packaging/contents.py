@@ -46,7 +46,7 @@ def stage(project: Project, targets: Targets, package: Path) -> list[Path]:
         which = ", ".join(dict.fromkeys(each.platform for each in failed))
         reasons = dict.fromkeys(str(each.reason) for each in failed)
         raise BuildError("\n".join([f"no wheel was made, because {which} failed", *reasons]))
-    stub = write_stub(project, package) if (project.root / STUB).exists() else []
+    stub = write_stub(project, package) if project.home and (project.root / STUB).exists() else []
     return sorted([*stub, *filter(Path.is_file, (package / FOLDER).rglob("*"))])
 
 

@@ -83,7 +83,7 @@ def command(
             opened, for_kernels, archs, operators, on_start=_started, on_finish=finished, mode=mode
         )
         for each in outcomes:
-            if each.status != "skipped":
+            if each.status != "skipped" or not debug:
                 choose_mode(opened.operators[each.name], each.platform, mode)
     if into is None and (wants_plugins or not (named or op)):
         for outcome in _build_plugins(opened, required=wants_plugins):
