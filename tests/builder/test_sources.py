@@ -11,6 +11,8 @@ from opforge import platforms
 from opforge.build.archs import within
 from opforge.build.project import build_project
 from opforge.project.model import open_package, open_project
+from opforge.quality.subject import subjects
+from opforge.quality.verify import verify
 from opforge.runtime.libraries import find_library, kernel_names
 from support import cli, edit, write
 from support.building import answer, answering, build, needs_nvcc, wrapper
@@ -151,6 +153,20 @@ def test_a_further_kernel_is_tried_first_and_may_decline(scaffold):
         assert [call.impl for call in calls] == ["vendor.cpu_small", "vendor.cpu"]
     listed = json.loads((installed / "_opforge/manifest.json").read_text())["libraries"]
     assert [each["kernel"] for each in listed] == ["", "cpu_small"]  # The release reads the first.
+
+
+def test_verify_skips_a_further_kernel_that_cannot_run_here(scaffold):
+    files = {"cpu_tuned.cc": "OPFORGE_KERNEL", "build.toml": 'cpu_tuned.needs = ["absent"]'}
+    write(scaffold / OPERATOR, files)
+    with (scaffold / "pyproject.toml").open("a") as file:
+        file.write('deps.absent.header = "absent.h"')
+    edit(scaffold / OPERATOR / "op.py", "[(), (0,), (7,), (33, 127), (2, 3, 20001)]", "[(2,)]")
+    (subject,) = subjects(open_project(scaffold), [], torch.device("cpu"))
+
+    tuned, plain, _ = verify(subject)
+
+    assert tuned.ok and tuned.skipped and "no absent.h" in tuned.detail
+    assert plain.ok and plain.calls
 
 
 def test_files_that_only_look_like_kernels_stay_parts(scaffold):

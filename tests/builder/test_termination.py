@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from support import REPOSITORY, edit
-from support.building import stops_its_compilers
+from support import REPOSITORY, edit, write
+from support.building import configure, stops_its_compilers
 
 FIRST_USE = """
 from opforge import platforms
@@ -42,4 +42,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL)
 def test_a_terminated_build_stops_its_compilers(scaffold, tmp_path, way, ending):
     waiting = shutil.copytree(scaffold / "src/myops/scale_add", scaffold / "src/myops/waiting")
     edit(waiting / "op.py", "scale_add", "waiting")
+    if way == "command":  # Its compilers are then started from a pool inside a pool.
+        write(scaffold / "src/myops", {"part.cc": ""})
+        configure(scaffold, sources=["src/myops/part.cc"])
     stops_its_compilers([sys.executable, *WAYS[way]], scaffold, tmp_path, ending)

@@ -62,6 +62,16 @@ def test_the_old_extension_and_the_new_kernel_share_a_wheel(scaffold, tmp_path, 
     assert (done.stdout, done.stderr) == ("the old extension 3.0 vendor.cpu\n", "")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("script", BACK_ENDS)
+def test_an_editable_install_compiles_no_kernel_and_finds_the_sources(scaffold, tmp_path, script):
+    answering(with_own_build(scaffold, script), answer="undeclared")
+    site = unpack(build_with(script, "build_editable", scaffold), tmp_path / "site")
+
+    code = f"import site; site.addsitedir('{site}'); import myops._old; print(myops.__all__)"
+    assert python(code).stdout == "['scale_add']\n"
+
+
 def test_setuptools_makes_no_wheel_without_a_required_kernel(scaffold):
     answering(with_own_build(scaffold, "setup.py"), answer="undeclared")
     edit(scaffold / "setup.py", 'ext_modules=[Extension("myops._old", ["old.c"])],', "")

@@ -37,7 +37,9 @@ def present(project: Project, operators: dict[str, registry.Operator]) -> Module
 def export(package: str) -> None:
     """Make a package's operators its attributes. Its __init__.py calls export(__name__)."""
     module = sys.modules[package]
-    root = Path(next(iter(module.__path__))).resolve()
+    # An editable install may put the folder of its compiled extensions first in __path__.
+    file = getattr(module, "__file__", None)
+    root = (Path(file).parent if file else Path(next(iter(module.__path__)))).resolve()
     if root == LIBRARY_ROOT:
         _Exports(module, registry.library())
         return

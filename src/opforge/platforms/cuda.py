@@ -140,7 +140,8 @@ class Cuda(SdkPlatform):
         # Frameworks probe with calls that fail, which is no kernel's fault.
         options = ("--report-api-errors=no", "--padding=256", "--show-backtrace=device")
         report = ("--target-processes=application-only", "--print-limit=1", "--log-file={log}")
-        return Sanitizer(("-lineinfo",), launcher=(tool, *options, *report))
+        # It connects at the first CUDA call. If it gave up waiting for that, both sides would hang.
+        return Sanitizer(("-lineinfo",), launcher=(tool, "--launch-timeout=0", *options, *report))
 
     def parse_arch(self, text: str) -> str | None:
         # TORCH_CUDA_ARCH_LIST's +PTX asks for what the newest gets anyway.

@@ -24,7 +24,7 @@ from opforge.quality.results import Request
 _HANDOVER = "_OPFORGE_SANITIZED"
 _OWN_ALLOCATIONS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 """In PyTorch's pool the end of one tensor is the start of another, and no access is invalid."""
-_END_OF_FINDING = re.compile(r"^(allocated by|freed by|Shadow bytes|SUMMARY)|Saved host backtrace")
+_END_OF_FINDING = re.compile(r"^(allocated by|freed by|Shadow bytes|SUMMARY|Error: process)")
 _FRAME = re.compile(r" *#(\d+) 0x\w+ +(?:in )?(.*?) ?(/.*:\d+|\S*)")
 _SHOWN_LINES, _SHOWN_FRAMES = 20, 4
 

@@ -8,13 +8,14 @@ import torch
 from opforge.contract import complex128, float64
 from opforge.contract.accuracy import Check
 from opforge.errors import Error
+from opforge.frameworks.torch.devices import place_of
 from opforge.quality.cases import CPU, has_float64, make_cases, read_samples
 from opforge.quality.results import CONTRACT, DeviceLost, Result, Step, Watcher
 from opforge.quality.subject import Subject
 from opforge.quality.trial import Declined, Trial, Wrong, layouts_for
 from opforge.quality.variants import Variants, broadcast
 from opforge.runtime import scope
-from opforge.runtime.implementations import REFERENCE, Implementation
+from opforge.runtime.implementations import REFERENCE, Implementation, Native
 
 _BACKWARD_LAYOUTS = ("contiguous", "rows permuted", "channels last")
 
@@ -83,7 +84,9 @@ def expect(subject: Subject, impl: str, watch: Watcher = _unwatched) -> Result:
 
 def _start(subject: Subject, implementation: Implementation) -> Result:
     result, contract = Result(subject.operator.name, implementation.id), subject.contract
-    if reason := implementation.why_unavailable():
+    if reason := _why_left_to_the_plain_kernel(subject, implementation):
+        result.detail, result.skipped = reason, True
+    elif reason := implementation.why_unavailable():
         required = subject.operator.folder.project.settings.require
         result.ok = not set(implementation.platform_names) & set(required)
         result.detail, result.skipped = reason, result.ok
@@ -92,6 +95,17 @@ def _start(subject: Subject, implementation: Implementation) -> Result:
         what = "memory and op.py's checks" if checked else "memory"
         result.detail = f"{what} only: there is no reference.py to compare values with"
     return result
+
+
+def _why_left_to_the_plain_kernel(subject: Subject, implementation: Implementation) -> str | None:
+    """A further kernel, such as cuda_hopper, need not be for this device."""
+    if not isinstance(implementation, Native) or implementation not in subject.operator.own:
+        return None
+    if implementation.id != f"vendor.{implementation.platform.name}":
+        with contextlib.suppress(Error):  # One that does not build fails at its first call.
+            kernel = implementation.kernel(place_of(subject.device).device.arch)
+            return kernel if isinstance(kernel, str) else None
+    return None
 
 
 def _trials(subject: Subject) -> Iterator[Trial]:
