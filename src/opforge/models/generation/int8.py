@@ -75,11 +75,11 @@ class Int8Copies:
 
     def _fingerprints(self, originals: list[Matrices]) -> list[torch.Tensor]:
         """The head, which is the largest, goes first, so that a GPU works while Python does."""
-        probe, linear = functools.cache(self._probe_of), ops.decode_linear
+        probe = functools.cache(self._probe_of)
+        linear = functools.partial(ops.decode_linear, out_dtype=torch.float32)
         with scope.entered(scope.current.get()._replace(traces=())):
             return [
-                linear(probe(weights[0].shape[1]), *weights, out_dtype=torch.float32)
-                for weights, _ in reversed(originals)
+                linear(probe(weights[0].shape[1]), *weights) for weights, _ in reversed(originals)
             ][::-1]
 
 
