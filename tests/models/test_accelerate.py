@@ -193,4 +193,5 @@ def test_a_misspelt_skip_is_refused_before_anything_changes():
 def test_the_manuals_example(capsys):
     exec(blocks("docs/accelerate.md", "python")[0], {})
     assert capsys.readouterr().out == blocks("docs/accelerate.md", "text")[0]
-    exec(blocks("docs/accelerate.md", "python")[1], {})
+    for example in blocks("docs/accelerate.md", "python")[1:]:
+        exec(example, {})

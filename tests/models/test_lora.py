@@ -337,6 +337,14 @@ def test_a_patch_of_peft_wins(name, patch, monkeypatch):
     assert own_calls(lambda: fast(**batch())) == 0
 
 
+def test_another_of_pefts_methods():
+    config = peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[])
+    stock, fast = (peft.get_peft_model(tiny(), config) for _ in range(2))
+    report = opforge.accelerate(fast.get_base_model())
+    train_both(stock, fast)
+    assert report.left[QUERIES] == "it is not LoRA on a torch.nn.Linear"
+
+
 def test_skip():
     model = tiny()
     report = opforge.accelerate(model, skip="lora")

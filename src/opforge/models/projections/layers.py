@@ -39,9 +39,7 @@ def read(module: Any) -> Layer | str:
     if not is_unobserved(module):
         return "it has hooks, or something else has replaced its forward"
     if isinstance(parts := parts_of(module), str):
-        variants = getattr(module, "lora_variant", {})
-        active = [type(variants[n]).__name__ for n in module.active_adapters if n in variants]
-        return f"it uses PEFT's {active[0]}" if active else parts
+        return _kind_of_adapter(module) or parts
     if (base := _linear(parts.base)) is None:
         return "its base layer is not a plain Linear without hooks"
     if parts.a is None:
@@ -52,6 +50,15 @@ def read(module: Any) -> Layer | str:
     if type(parts.scaling) not in (int, float) or parts.dropout == 1:
         return "its scaling is not a number, or its dropout leaves nothing"
     return Layer(base.weight, base.bias, a, b, parts.scaling, parts.dropout)
+
+
+def _kind_of_adapter(module: Any) -> str | None:
+    """A plainer reason than the one at which the trace stopped. It decides nothing."""
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return "it is not LoRA on a torch.nn.Linear"
+    variants = getattr(module, "lora_variant", {})
+    active = [type(variants[name]).__name__ for name in module.active_adapters if name in variants]
+    return f"it uses PEFT's {active[0]}" if active else None
 
 
 def _linear(module: Any) -> Layer | None:
