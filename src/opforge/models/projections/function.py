@@ -14,8 +14,8 @@ from opforge.models.projections.layers import Layer
 from opforge.models.projections.matrices import cast, product
 from opforge.runtime import scope
 
-_FIELDS = 4
-"""The tensors of a Layer: weight, bias, a and b."""
+_WEIGHT, _BIAS, _A, _B, _FIELDS = range(5)
+"""The places of a Layer's tensors, and their number."""
 
 
 def project(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:
@@ -98,19 +98,13 @@ class _Projections(torch.autograd.Function):
                 out = product(x, layer.weight.t(), outs[index])
             outs[index] = matrices.reshaped(out, call.shape)
 
-        ctx.call, ctx.scope, ctx.given, ctx.small = (
-            call,
-            scope.current.get(),
-            len(given),
-            len(small),
-        )
+        ctx.call, ctx.scope = call, scope.current.get()
+        ctx.given, ctx.small = len(given), len(small)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*small, *kept)
-        needs = _by_layer(ctx.needs_input_grad[2 + len(given) :])
         if not any(ctx.needs_input_grad[2 : 2 + len(given)]):
-            ctx.mark_non_differentiable(
-                *(o for o, n in zip(outs, needs, strict=True) if not any(n))
-            )
+            pairs = zip(outs, _by_layer(ctx.needs_input_grad[2 + len(given) :]), strict=True)
+            ctx.mark_non_differentiable(*(out for out, needs in pairs if not any(needs)))
         return tuple(outs)
 
     @staticmethod
@@ -141,6 +135,11 @@ class _Backward:
         self.needs = ctx.needs_input_grad[2:]
         self.given: int = ctx.given
         self._x: Tensor | None = None
+        self._wanted = [
+            (False,) * _FIELDS if grad is None else needs
+            for grad, needs in zip(grads, _by_layer(self.needs[self.given :]), strict=True)
+        ]
+        self._found: list[list[Tensor | None]] = [[None] * _FIELDS for _ in grads]
 
     @property
     def x(self) -> Tensor:
@@ -149,55 +148,57 @@ class _Backward:
         return self._x
 
     def fused(self) -> list[Tensor | None]:
-        call, grads = self.call, self.grads
-        needs_input = any(self.needs[: self.given])
-        needs = [
-            (False,) * _FIELDS if grad is None else need
-            for grad, need in zip(grads, _by_layer(self.needs[self.given :]), strict=True)
-        ]
-        found: list[list[Any]] = [[None] * _FIELDS for _ in grads]
-
-        def of_a(branch: lora.Branch, low: Tensor, x: Tensor) -> None:
-            whole = matrices.gradient(low, x, self.layers[branch.members[0]].a.dtype)
-            pieces = matrices.pieces(whole, branch.ranks, 0)
-            for index, rows in zip(branch.members, pieces, strict=True):
-                found[index][2] = rows if needs[index][2] else None
-
-        dx, waiting = None, []
-        for branch, kept in zip(call.branches, self.small, strict=True):
-            low, a = branch.low_gradient(grads, kept), kept[1]
-            for index, columns in zip(branch.members, branch.columns(kept[0]), strict=True):
-                if needs[index][3]:
-                    found[index][3] = matrices.gradient(
-                        grads[index], columns, self.layers[index].b.dtype
-                    )
+        """The input's gradient comes first, since a gate's kernel then gives x as well."""
+        needs_input, dx, waiting = any(self.needs[: self.given]), None, []
+        for branch, kept in zip(self.call.branches, self.small, strict=True):
+            low, a = branch.low_gradient(self.grads, kept), kept[1]
+            self._find_b(branch, kept[0])
             if branch.dropout:
                 dropped, mask = branch.dropped_again(self.x)
-                of_a(branch, low, dropped)
+                self._find_a(branch, low, dropped)
                 del dropped
                 dx = branch.through_mask(low @ a, mask, dx) if needs_input else None
             else:
                 dx = product(low, a, dx) if needs_input else None
                 waiting.append((branch, low))
-        for grad, layer in zip(grads, self.layers, strict=True):
+        for grad, layer in zip(self.grads, self.layers, strict=True):
             if needs_input and grad is not None:
                 dx = product(grad, layer.weight, dx)
 
-        first: list[Any] = [None] * self.given if dx is None else [dx.view(call.shape)]
-        if call.kind and dx is not None:
-            wanted = self._x is None and (bool(waiting) or needs[0][0])
-            gate, up = self.ingredients
-            *first, x = inputs.gate_gradients(
-                cast(first[0], gate.dtype), gate, up, call.kind, wanted
-            )
-            self._x, dx = self._x if x is None else matrices.rows(x, call.dtype), None
-
+        given = [None] * self.given if dx is None else self._through_gate(dx, bool(waiting))
+        del dx
         for branch, low in waiting:
-            of_a(branch, low, self.x)
-        for grad, need, result in zip(grads, needs, found, strict=True):
-            if grad is not None:
-                result[:2] = grad.T @ self.x if need[0] else None, grad.sum(0) if need[1] else None
-        return first + [each for result in found for each in result]
+            self._find_a(branch, low, self.x)
+        for grad, wanted, found in zip(self.grads, self._wanted, self._found, strict=True):
+            found[_WEIGHT] = grad.t() @ self.x if wanted[_WEIGHT] else None
+            found[_BIAS] = grad.sum(0) if wanted[_BIAS] else None
+        return [*given, *(each for found in self._found for each in found)]
+
+    def _find_a(self, branch: lora.Branch, low_gradient: Tensor, x: Tensor) -> None:
+        whole = matrices.gradient(low_gradient, x, self.layers[branch.members[0]].a.dtype)
+        pieces = matrices.pieces(whole, branch.ranks, 0)
+        for index, rows in zip(branch.members, pieces, strict=True):
+            if self._wanted[index][_A]:
+                self._found[index][_A] = rows
+
+    def _find_b(self, branch: lora.Branch, low: Tensor) -> None:
+        for index, columns in zip(branch.members, branch.columns(low), strict=True):
+            if self._wanted[index][_B]:
+                dtype = self.layers[index].b.dtype
+                self._found[index][_B] = matrices.gradient(self.grads[index], columns, dtype)
+
+    def _through_gate(self, dx: Tensor, adapters_wait: bool) -> Sequence[Tensor]:
+        """The gradients of the given tensors, which without a gate is dx itself."""
+        call = self.call
+        if call.kind is None:
+            return [dx.view(call.shape)]
+        gate, up = self.ingredients
+        with_x = self._x is None and (adapters_wait or self._wanted[0][_WEIGHT])
+        dy = cast(dx, gate.dtype).view(call.shape)
+        *grads, x = inputs.gate_gradients(dy, gate, up, call.kind, with_x)
+        if x is not None:
+            self._x = matrices.rows(x, call.dtype)
+        return grads
 
     def differentiable(self) -> list[Tensor | None]:
         """The same by PyTorch's own rules."""
