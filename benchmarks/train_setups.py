@@ -12,8 +12,8 @@ import opforge
 
 BATCH = (4, 2048)
 
-LIGER_CHUNKS = 16
-"""Liger's chunk_mem_const. Its default of 1 saves memory, and makes the step 7% slower."""
+LIGER_CHUNKS = 32
+"""Liger's chunk_mem_const. At 1B on an H100, 16 makes the step 1% slower, and its default 7%."""
 
 
 @dataclass(frozen=True)

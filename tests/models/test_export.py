@@ -38,7 +38,10 @@ def test_onnx(family):
 def test_flops_are_counted_as_for_the_stock_model(family):
     flops = []
     for model in pair(family, experts_implementation="eager"):
-        with FlopCounterMode(display=False) as counter:
-            model(**batch())
-        flops.append(counter.get_total_flops())
-    assert flops[0] == flops[1] > 0
+        for training in (False, True):
+            with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(training):
+                loss = model(**batch()).loss
+                if training:
+                    loss.backward()
+            flops.append(counter.get_total_flops())
+    assert flops[:2] == flops[2:] and all(flops)
