@@ -196,6 +196,15 @@ def test_float16_gradients_survive_under_a_loss_scale(fp16_accumulation, device)
     assert not torch.autograd.grad(loss * 2**30, weight)[0].isfinite().all()
 
 
+def test_the_backward_pass_allocates_little_more_than_its_results():
+    hidden, weight, _ = args = arguments(8, 16, 5000)
+    loss = ops.linear_cross_entropy(*args)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss.backward()
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert weight.nbytes <= allocated < 1.1 * (weight.nbytes + hidden.nbytes)
+
+
 def test_a_retained_graph_gives_each_pass_its_own_scale(device):
     hidden, weight, _ = args = arguments(9, 8, 50, device)
     loss = ops.linear_cross_entropy(*args, precompute="all")

@@ -53,6 +53,12 @@ def test_it_matches_a_categorical_distribution_across_chunks(terms, trained, dev
     assert_close(gradients(got[:trained], leaves), gradients(expected[:trained], leaves), **close)
 
 
+def test_the_entropy_alone_may_be_trained():
+    leaves, target = arguments(6, 9)
+    got, expected = ours(*leaves, target, **BOTH)[1], plain(*leaves, target)[1]
+    assert_close(gradients([got], leaves), gradients([expected], leaves))
+
+
 def test_what_is_not_asked_for_is_none():
     leaves, target = arguments(4, 9)
     assert ours(*leaves, target)[1:] == (None, None)

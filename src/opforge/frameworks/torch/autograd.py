@@ -105,7 +105,7 @@ class Gradients:
             result = run(*args)
             values = args + (result if type(result) is tuple else (result,))
             if saved_count:
-                ctx.mark_non_differentiable(*values[-saved_count:])
+                _set_apart(ctx, result[:-saved_count], result[-saved_count:])
             kept = known(ctx.needs_input_grad) or keep(ctx.needs_input_grad)
             ctx.save_for_backward(*kept.tensors(values))
             ctx.rest = kept, kept.rest(values), current_scope()
@@ -128,6 +128,8 @@ class Gradients:
 
     def _backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         kept, rest, forward_scope = ctx.rest
+        if self._saved_count:
+            grads = _with_zeros(ctx, grads)
         values = dict(zip(kept.names, (*ctx.saved_tensors, *rest), strict=True))
         with scope.resumed(forward_scope):
             gradients, needs = self._gradients(kept.backward, values, grads), kept.backward.needs
@@ -156,8 +158,10 @@ class Gradients:
 
         result = run(*args)
         outputs = contract.as_outputs(result)
-        saved = outputs[len(contract.returned) :]
-        ctx.mark_non_differentiable(*[output for output in saved if output is not None])
+        if count := self._saved_count:
+            _set_apart(
+                ctx, outputs[:-count], [each for each in outputs[-count:] if each is not None]
+            )
         values = (*before, *outputs)
         tensors, fill = _take_tensors({name: values[i] for name, i in backward.kept.items()})
         ctx.save_for_backward(*tensors)
@@ -166,6 +170,8 @@ class Gradients:
 
     def _general_backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         contract, (backward, owners, fill, forward_scope) = self._contract, ctx.rest
+        if self._saved_count:
+            grads = _with_zeros(ctx, grads)
         with scope.resumed(forward_scope):
             gradients = self._gradients(backward, fill(ctx.saved_tensors), grads)
         flat: list[torch.Tensor | None] = []
@@ -244,6 +250,21 @@ def _fill(gapped: dict[str, Any], tensors: Iterable[Any]) -> dict[str, Any]:
         return next(left) if value is _GAP else value
 
     return {name: fill(value) for name, value in gapped.items()}
+
+
+def _set_apart(ctx: Any, returned: Sequence[Any], saved: Sequence[torch.Tensor]) -> None:
+    """Autograd would fill a gradient of zeros for each saved output, which may be gigabytes."""
+    ctx.mark_non_differentiable(*saved)
+    ctx.set_materialize_grads(False)
+    ctx.returned = [None if t is None else (t.shape, t.dtype, t.device) for t in returned]
+
+
+def _with_zeros(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
+    """The returned outputs' gradients, with zeros for an output that went unused."""
+    return tuple(
+        torch.zeros(like[0], dtype=like[1], device=like[2]) if grad is None and like else grad
+        for grad, like in zip(grads, ctx.returned, strict=False)
+    )
 
 
 def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -137,9 +137,7 @@ def add_product(
     total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, keep: bool, factor: float = 1.0
 ) -> None:
     """Put factor * a @ b in total, which may be wider. With `keep`, add it to what is there."""
-    if total.dtype == a.dtype or not has_wide_products(a.device.type, a.dtype):
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(keep), alpha=factor)
-    elif keep or factor != 1:
+    if total.dtype != a.dtype and has_wide_products(a.device.type, a.dtype):
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(keep), alpha=factor, out=total)
-    else:  # addmm would first fill the result with zeros.
-        torch.mm(a, b, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(keep), alpha=factor)

@@ -17,7 +17,7 @@ written again for each chunk."""
 CPU_CHUNK_TOKENS = 256
 MIN_CHUNK_LOGITS, MAX_CHUNK_LOGITS = 1 << 19, 5 << 27
 
-FLOAT16_LIFT = 256
+LIFT = 256
 """Keeps small probabilities above float16's underflow, as a loss scale would, had it been known."""
 
 
@@ -109,10 +109,9 @@ def _summarise(
         return
     step = _chunk_tokens(head, precompute)
     buffer = head.hidden.new_empty(step, padded(classes))
-    lift = FLOAT16_LIFT if head.hidden.dtype == torch.float16 else head.scale or 1
-    slopes, factor, weight = None, head.scale / lift, head.weight
+    slopes, factor, weight = None, head.scale / LIFT, head.weight
     if saved.grad_hidden is not None:
-        slopes = Slopes(summary.normaliser, head.kept.to(head.wide).mul_(lift), *terms)
+        slopes = Slopes(summary.normaliser, head.kept.to(head.wide).mul_(LIFT), *terms)
         weight = weight.to(head.wide) if weight.is_cpu else weight  # Once, not for each chunk.
     for start in range(0, tokens, step):
         rows = slice(start, start + step)
