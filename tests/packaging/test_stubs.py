@@ -50,6 +50,14 @@ def test_the_librarys_stub_has_the_parameters_of_the_real_functions():
         assert ours == real, name
 
 
+def test_an_output_that_only_the_backward_pass_gets_is_not_a_result():
+    stubbed = {}
+    exec(stub_text(open_library()), stubbed)
+
+    assert len(open_library().operator("attention").contract.outputs) == 2
+    assert stubbed["attention"].__annotations__["return"] is stubbed["Tensor"]
+
+
 def test_every_kind_of_parameter_and_a_front_end(scaffold):
     fronted = (scaffold / "src/myops/scale_add/op.py").read_text().replace("scale_add", "fronted")
     files = {"every/op.py": EVERY_KIND, "fronted/op.py": fronted, "fronted/front.py": FRONT}

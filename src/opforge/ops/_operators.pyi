@@ -71,7 +71,7 @@ def add_rms_norm_backward(dy: Tensor, dx: Tensor, x: Tensor, weight: Tensor, eps
 def all_gather_matmul(a: torch.Tensor, b: torch.Tensor, group: Any=None, *, rows: Sequence[int] | None=None) -> Any:
     """Every rank's a [rows, ..., K], joined along the first axis, @ this rank's b [K, N]."""
 
-def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None) -> tuple[Tensor, Tensor]:
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None) -> Tensor:
     """softmax(q @ k.T * scale) @ v, for q [B, H, S, D] and k and v [B, kv_heads, keys, D].
 
     Consecutive heads of q share one of k and v. If causal, query i sees keys 0 to i. The scale is

@@ -75,7 +75,7 @@ def _of_contract(contract: Contract) -> str:
         if parameter.keyword_only and "*" not in words:
             words.append("*")
         words.append(f"{parameter.name}: {_type(parameter)}{_default(parameter)}")
-    results = ["Tensor" + " | None" * (name in contract.optional) for name in contract.outputs]
+    results = ["Tensor" + " | None" * (name in contract.optional) for name in contract.returned]
     result = f"tuple[{', '.join(results)}]" if results[1:] else "".join(results) or "None"
     return f"({', '.join(words)}) -> {result}"
 
