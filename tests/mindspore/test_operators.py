@@ -1,18 +1,14 @@
 """Operators under real MindSpore, in an environment that has no torch."""
 
-import itertools
 import pickle
 
 import pytest
 
 import opforge
-from opforge import platforms
 from opforge.build.project import build_project
 from opforge.project.model import open_library
 from support import cli, docs, python
 from support.mindspore import checks, script
-
-SAMPLES_EACH = 2
 
 
 def test_without_mindspore_the_error_says_what_to_install():
@@ -59,66 +55,12 @@ def test_the_very_library_that_pytorch_calls_runs_under_mindspore(tmp_path):
     assert torch.equal(torch.tensor(pickle.loads((tmp_path / "data").read_bytes())), expected)
 
 
-def record(folder, case, number):
-    """One call, with the reference's outputs and the gradients that have rules."""
-    import torch
-
-    contract = folder.contract
-    values = dict(zip(contract.names, case.args, strict=True))
-    tensors = {name: value for name, value in values.items() if torch.is_tensor(value)}
-    ruled = {target for rule in contract.rules for target in rule.targets}
-    wanted = [contract.names[i] for i in case.differentiable if contract.names[i] in ruled]
-    for name in wanted:
-        tensors[name].requires_grad_()
-    outputs = getattr(folder.module("reference.py"), folder.name)(**values)
-    outputs = (outputs if isinstance(outputs, tuple) else (outputs,))[: len(contract.returned)]
-    weights = {i: torch.randn_like(out) for i, out in enumerate(outputs) if out.requires_grad}
-    loss = sum((outputs[index] * weight).sum() for index, weight in weights.items())
-    gradients = torch.autograd.grad(loss, [tensors[name] for name in wanted]) if wanted else ()
-    return {
-        "name": folder.name,
-        "label": f"{folder.name}-{number}",
-        "scalars": {name: value for name, value in values.items() if name not in tensors},
-        "tensors": tensors,
-        "outputs": outputs,
-        "weights": weights,
-        "gradients": dict(zip(wanted, gradients, strict=True)),
-    }
-
-
-class PortablePickler(pickle.Pickler):
-    """Writes tensors in a way that another major version of NumPy can read."""
-
-    def reducer_override(self, value):
-        import numpy as np
-        import torch
-
-        if not torch.is_tensor(value):
-            return NotImplemented
-        array = value.detach().contiguous().numpy()
-        return np.ndarray, (array.shape, array.dtype.name, bytearray(array.tobytes()))
-
-
 @pytest.mark.slow
 def test_every_cpu_kernel_of_the_library_matches_its_reference(tmp_path):
-    import torch
+    from support.recorded import record_library
 
-    from opforge.quality.cases import make_cases
-
-    recorded = []
-    for folder in open_library().operators.values():
-        if folder.source(platforms.get("cpu")) and not folder.contract.lists:
-            contract = folder.contract
-            dtype = opforge.float32 if opforge.float32 in contract.dtypes else contract.dtypes[0]
-            made = make_cases(contract, contract.sample_cases(), dtype, torch.device("cpu"))
-            # Some samples fix a dtype, and NumPy, which carries them, has no bfloat16.
-            wide = (case for case in made if case.args[contract.leading].element_size() != 2)
-            cases = itertools.islice(wide, SAMPLES_EACH)
-            recorded += [record(folder, case, number) for number, case in enumerate(cases)]
-    assert {"rms_norm", "rope_matrix"} <= {case["name"] for case in recorded}
-    with open(tmp_path / "cases", "wb") as file:
-        PortablePickler(file).dump(recorded)
-    checks("check_library.py", cwd=tmp_path, env={"RECORDED_CASES": tmp_path / "cases"})
+    cases = record_library(tmp_path / "cases")
+    checks("check_library.py", cwd=tmp_path, env={"RECORDED_CASES": cases})
 
 
 @pytest.mark.slow

@@ -134,6 +134,6 @@ def _bind(operator: registry.Operator, module: ModuleType) -> Any:
             raise
         raise Error(
             f"calling {operator.name} this way needs PyTorch, which is not installed",
-            fix="pip install torch; or, for MindSpore, use opforge.mindspore.load",
+            fix="pip install torch; or use load from opforge.jax, .numpy or .mindspore",
         ) from None
     return Binding(operator, module).function

@@ -1,6 +1,5 @@
 """A project's operators as a MindSpore user calls them."""
 
-import inspect
 import itertools
 import math
 import sys
@@ -14,7 +13,7 @@ from mindspore.ops import PrimitiveWithInfer
 
 from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
-from opforge.errors import Error, suggestion
+from opforge.frameworks.arguments import binder
 from opforge.frameworks.mindspore import compat
 from opforge.frameworks.mindspore.calls import (
     eager_values,
@@ -25,7 +24,6 @@ from opforge.frameworks.mindspore.calls import (
 from opforge.frameworks.mindspore.eager import Eager
 from opforge.frameworks.mindspore.graph import Node
 from opforge.frameworks.mindspore.source import add_function
-from opforge.project.model import Project
 from opforge.runtime import scope, selection
 from opforge.runtime.registry import Operator
 
@@ -40,25 +38,16 @@ def {name}({parameters}):
 """
 
 
-def present(project: Project, operators: Mapping[str, Operator]) -> ModuleType:
-    # The compiler keeps only a module's name, imports that, and looks in its dictionary.
-    module = ModuleType(f"_opforge_mindspore_{next(_serial)}", f"The operators in {project.root}.")
+def new_module() -> ModuleType:
+    """The compiler keeps only a module's name, imports that, and looks in its dictionary."""
+    module = ModuleType(f"_opforge_mindspore_{next(_serial)}")
     sys.modules[module.__name__] = module
-    broken: dict[str, Error] = {}
-
-    def missing(name: str) -> Any:
-        hint = suggestion(name, operators)
-        raise broken.get(
-            name, AttributeError(f"{project.package} has no operator {name!r}; {hint}")
-        )
-
-    vars(module).update(__getattr__=missing, __dir__=lambda: [*operators], __all__=[*operators])
-    for name, operator in operators.items():
-        try:
-            Binding(operator, module).add_function()
-        except Error as error:
-            broken[name] = error
     return module
+
+
+def bind(operator: Operator, ops: ModuleType) -> Any:
+    Binding(operator, ops).add_function()
+    return vars(ops)[operator.name]
 
 
 class Binding(PrimitiveWithInfer):  # type: ignore[misc]
@@ -106,9 +95,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         return {"dtype": None, "shape": None, "value": None, "fn": (function,)}
 
     def which(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
-        bound = inspect.signature(self._contract.function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        values = eager_values(self._contract, list(bound.arguments.values()))
+        values = eager_values(self._contract, binder(self._contract)(*args, **kwargs))
         values, _ = mixed_precision(self._contract, values)
         call = make_call(values, self._contract.infer(values))
         return selection.explain(self._operator, call, scope.current.get().policy)

@@ -9,7 +9,8 @@ from opforge import platforms
 from opforge.contract import Contract, DType, Tensor, dtypes
 from opforge.contract.autocast import NARROW, casts
 from opforge.contract.signature import Kind, Parameter
-from opforge.errors import ArgumentError, Error
+from opforge.errors import Error
+from opforge.frameworks import arguments
 from opforge.runtime.adapter import Call, Device, count_cores, fresh
 
 MINDSPORE_DTYPES: dict[DType, Any] = {
@@ -92,7 +93,7 @@ def graph_values(contract: Contract, abstracts: Sequence[Mapping[str, Any]]) -> 
     for index in contract.tensors:
         if values[index] is not None and values[index].shape == _UNKNOWN_RANK:
             problem = f"in a graph, {contract.names[index]} must have a fixed number of axes"
-            raise _refusal(contract, problem, values)
+            raise arguments.refusal(contract, problem, values)
     return values
 
 
@@ -118,47 +119,15 @@ def _checked(contract: Contract, described: list[Any]) -> list[Any]:
             needs="no list of tensors, optional output or seed that the framework must draw",
             found=contract.signature,
         )
-    values = []
-    for parameter, value in zip(contract.parameters, described, strict=True):
-        try:
-            values.append(_plain(parameter, value))
-        except TypeError:
-            if type(value) is Variable and parameter.kind is not Kind.TENSOR:
-                problem = f"in a graph, {parameter.name} must be a constant {parameter.type_name}"
-            else:
-                problem = f"{parameter.name} must be {parameter.type_name}, not {_type_name(value)}"
-            raise _refusal(contract, problem, described) from None
-        except OverflowError:
-            problem = f"{parameter.name} does not fit in 64 bits"
-            raise _refusal(contract, problem, described) from None
-    return values
+    return arguments.checked(contract, described, _plain)
 
 
 def _plain(parameter: Parameter, value: Any) -> Any:
-    if parameter.kind is Kind.TENSOR and type(value) is Tensor:
-        return value
-    if isinstance(value, ms.Type):
-        return parameter.plain(own_dtype(value))
-    if type(value) is not Variable:
-        return parameter.plain(value)
+    if type(value) is not Variable or parameter.holds_tensors:
+        return arguments.plain(parameter, own_dtype(value) if isinstance(value, ms.Type) else value)
     fits = value.kind is parameter.kind or (value.kind, parameter.kind) == (Kind.INT, Kind.FLOAT)
     if not (fits and parameter.launch_only and value.kind is not Kind.INTS):
-        raise TypeError
+        raise arguments.Unfit(
+            f"in a graph, {parameter.name} must be a constant {parameter.type_name}"
+        )
     return value
-
-
-def _type_name(value: Any) -> str:
-    kind = type(value)
-    foreign = kind.__name__ == "Tensor" and kind is not Tensor
-    return f"{kind.__module__}.Tensor" if foreign else kind.__name__
-
-
-def _refusal(contract: Contract, problem: str, values: Sequence[Any]) -> ArgumentError:
-    pairs = zip(contract.names, values, strict=True)
-    found = ", ".join(f"{name}={_show(value)}" for name, value in pairs)
-    return ArgumentError(f"{contract.name}: {problem}", found=found)
-
-
-def _show(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 and "\n" not in text else f"a {_type_name(value)}"

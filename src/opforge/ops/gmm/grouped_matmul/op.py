@@ -28,7 +28,7 @@ def grad_x(ops: Any, grad: Any, weight: Any, offsets: Any) -> Any:
 
 @grouped_matmul.backward("weight")
 def grad_weight(ops: Any, grad: Any, x: Any, weight: Any, offsets: Any) -> Any:
-    if weight.is_contiguous():
+    if not hasattr(weight, "is_contiguous") or weight.is_contiguous():  # JAX has no layouts.
         return ops.grouped_matmul_backward(grad, x, offsets)
     # A parameter that is kept as [E, N, K] gets its gradient in that layout, and needs no copy.
     return ops.grouped_matmul_backward(x, grad, offsets).swapaxes(1, 2)

@@ -1,0 +1,1 @@
+"""JAX: the same kernel libraries, called through XLA's foreign function interface."""

@@ -1,0 +1,1 @@
+"""NumPy: the same kernel libraries, called on its arrays."""
