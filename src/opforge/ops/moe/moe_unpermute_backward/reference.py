@@ -9,7 +9,7 @@ def moe_unpermute_backward(
     dtype, count = torch.promote_types(rows.dtype, torch.float32), len(rows)
     # Invalid indices go to an added row of zeros.
     index = row_index.where(in_range("row_index", row_index, count), count)
-    padded = torch.nn.functional.pad(rows.to(dtype), (0, 0, 0, 1))
+    padded = torch.cat((rows, rows.new_zeros(1, rows.shape[1]))).to(dtype)
     grad = dy.to(dtype)[..., None, :].expand(*index.shape, -1)
     grad_weights = (grad * padded[index]).sum(-1)
     if weights is not None:
