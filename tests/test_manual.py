@@ -10,6 +10,8 @@ from support import REPOSITORY, write
 from support.docs import blocks, fences
 from support.tutorial import follow_tutorial
 
+PAGES = {REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")}
+
 
 def test_the_tutorial(tmp_path, cache):
     follow_tutorial(Path(sys.executable).parent, tmp_path)
@@ -31,6 +33,12 @@ def test_the_guide_to_moving_an_extension(tmp_path, cache):
 
 def test_the_readmes_example():
     exec(blocks("README.md", "python")[0], {})
+
+
+def test_the_example_of_the_concepts(capsys):
+    exec(blocks("docs/concepts.md", "python")[0], {})
+
+    assert capsys.readouterr().out == blocks("docs/concepts.md", "text")[0]
 
 
 def test_the_contract_and_kernel_in_the_reference_pages_work_together(scaffold):
@@ -59,12 +67,32 @@ def prose(page):
 
 
 def test_every_link_leads_somewhere_and_every_page_is_linked():
-    pages = {REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")}
     targets = {
         (page.parent / link).resolve()
-        for page in pages
+        for page in PAGES
         for link in re.findall(r"\]\((?!http)([^)#\s]+)[^)]*\)", prose(page))
     }
 
     assert {target for target in targets if not target.exists()} == set()
-    assert pages - targets <= {REPOSITORY / "README.md"}
+    assert PAGES - targets <= {REPOSITORY / "README.md"}
+
+
+def anchors(page):
+    """As GitHub makes them of headings: lower case, no punctuation, and a hyphen for each space."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_to_a_heading_finds_it():
+    links = [
+        (page, target, anchor)
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#([^)]*)\)", prose(page))
+    ]
+
+    assert links
+    assert [
+        f"{page.name}: {target}#{anchor}"
+        for page, target, anchor in links
+        if anchor not in anchors(page.parent / target if target else page)
+    ] == []
