@@ -146,6 +146,24 @@ def check(shard, when, mesh):
     assert not calls
 
 
+def check_fp8(shard, when, mesh):
+    """Each rank scales its own tensors, so it rounds as a process alone would."""
+    alone, model = tiny(), tiny()
+    opforge.accelerate(alone, matmul="fp8")
+    one, other = (step(alone, inputs(seed)) for seed in (0, 1))
+    report = opforge.accelerate(model, matmul="fp8") if when == "before" else None
+    model = shard(model, mesh)
+    report = report or opforge.accelerate(model, matmul="fp8")
+
+    results = step(model, inputs(dist.get_rank()))
+
+    del results["loss"]
+    for name, each in results.items():
+        got, name = each.full_tensor() if shard is fsdp2 else each, name.removeprefix("module.")
+        torch.testing.assert_close(got, (one[name] + other[name]) / 2)
+    assert "scaled_matmul" in str(report) and not report.bypassed
+
+
 @pytest.mark.slow
 def test_sharding_before_or_after_accelerate_gives_the_stock_models_gradients(tmp_path):
     path = os.pathsep.join([str(REPOSITORY / "tests"), *filter(None, sys.path)])
@@ -170,5 +188,7 @@ if __name__ == "__main__":
     for scheme in SCHEMES:
         for order in ("before", "after"):
             check(scheme, order, init_device_mesh("cpu", (2,)))
+            if scheme in (ddp, fsdp2):
+                check_fp8(scheme, order, init_device_mesh("cpu", (2,)))
             print(scheme.__name__, order, "passed", flush=True)
     dist.destroy_process_group()

@@ -10,6 +10,7 @@ from support.library import LIBRARY, cases
 pytestmark = pytest.mark.slow
 
 UNTRACED = ("test_schema", "test_autograd_registration", "test_faketensor")
+TRACED = ("test_aot_dispatch_dynamic",)
 
 
 @pytest.mark.parametrize("name", LIBRARY.operators)
@@ -23,8 +24,11 @@ def test_opcheck(name, device, fallbacks):
     kinds = smallest_of_each_kind(cases(name, first, device))
     traced = [extreme(kinds, key=tensors_given) for extreme in (min, max)]
     for case in kinds:
-        checks = {} if any(case is each for each in traced) else {"test_utils": UNTRACED}
-        torch.library.opcheck(operator, with_gradients(case.args, case.differentiable), **checks)
+        checks = [*UNTRACED, *TRACED * any(case is each for each in traced)]
+        if any(torch.is_tensor(a) and a.is_floating_point() and a.itemsize == 1 for a in case.args):
+            checks.remove("test_schema")  # It compares by torch.allclose, which has no FP8 kernel.
+        arguments = with_gradients(case.args, case.differentiable)
+        torch.library.opcheck(operator, arguments, test_utils=checks)
     for dtype in others:
         arguments = cases(name, dtype, device)[0].args
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

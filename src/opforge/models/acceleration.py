@@ -9,6 +9,7 @@ import torch
 
 from opforge.errors import Error, suggestion
 from opforge.models import adapted, hub
+from opforge.models.fp8.installation import Fp8Layers
 from opforge.models.generation import kernels
 from opforge.models.generation.entry import can_generate
 from opforge.models.generation.installation import Installation
@@ -31,6 +32,7 @@ class Acceleration:
     _model: Any = None
     """Where to look for adapters, which may be added at any time."""
     _skip: Collection[str] = ()
+    _fp8 = Fp8Layers()
 
     def __init__(self) -> None:
         self._installed: dict[str, tuple[Any, Forward]] = {}
@@ -57,6 +59,7 @@ class Acceleration:
         if self._last:
             return self._last[0]
         used = {name: each.operators for name, each in self._states() if isinstance(each, Proof)}
+        used |= self._fp8.replaced
         return used | {name: adapted.OPERATORS for name, _, why in self._adapters() if not why}
 
     @property
@@ -65,6 +68,7 @@ class Acceleration:
         if self._last:
             return self._left
         reasons = {name: each for name, each in self._states() if isinstance(each, str)}
+        reasons |= self._fp8.left
         return self._left | reasons | {name: why for name, _, why in self._adapters() if why}
 
     @property
@@ -77,7 +81,7 @@ class Acceleration:
         ran = {name for name, part in parts.items() if part.ran or part.plan.compiled.value}
         inside = {name: proof.absorbed + proof.projections for name, proof in proofs.items()}
         ran |= {f"{name}.{child}".lstrip(".") for name in ran for child in inside[name]}
-        reasons = {}
+        reasons = self._fp8.bypassed(_NOT_CALLED)
         for name, proof in proofs.items():
             if name not in ran:
                 reasons[name] = _NOT_CALLED
@@ -144,6 +148,7 @@ class Acceleration:
         self._model = None
         self._swapping.clear()
         self._generating.undo()
+        self._fp8.undo()
 
     def __repr__(self) -> str:
         replaced, bypassed = self.replaced, self.bypassed
@@ -189,12 +194,17 @@ def _why_taken(module: Any) -> str | None:
 
 
 def accelerate(
-    model: Any, *, skip: Iterable[str] = (), weights: Literal["int8"] | None = None
+    model: Any,
+    *,
+    skip: Iterable[str] = (),
+    weights: Literal["int8"] | None = None,
+    matmul: Literal["fp8"] | None = None,
 ) -> Acceleration:
     """Make a model call opforge's operators wherever it computes the same. Only it changes.
 
     skip: operators not to use. With "linear_cross_entropy", training keeps its logits.
     weights: with "int8", generate decodes from 8-bit copies of the weights.
+    matmul: with "fp8", the linear layers of the model's blocks train with FP8 products.
     """
     skipped = {skip} if isinstance(skip, str) else set(skip)
     known = OPERATORS | kernels.OPERATORS
@@ -202,6 +212,8 @@ def accelerate(
         raise Error(f"accelerate uses no operator {name!r}", fix=suggestion(name, known))
     if weights not in (None, "int8"):
         raise Error("accelerate has no such weights", needs='"int8" or None', found=repr(weights))
+    if matmul not in (None, "fp8"):
+        raise Error("accelerate has no such matmul", needs='"fp8" or None', found=repr(matmul))
     modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
     if weights and not any(map(can_generate, modules.values())):
         raise Error(
@@ -211,6 +223,9 @@ def accelerate(
 
     report, planner = Acceleration(), Planner(skipped)
     report._model, report._skip = model, planner.skip
+    if matmul:
+        report._fp8 = Fp8Layers(modules)
+        report._classes = {name: type(modules[name]).__name__ for name in report._fp8.names}
     # Children first: a layer's proof depends on which forward its norm has.
     for name, module in reversed(modules.items()):
         plan = planner.known(module) or planner.prove(module)
@@ -232,6 +247,7 @@ def accelerate(
     report._installed = dict(reversed(report._installed.items()))
     report._left = dict(reversed(report._left.items()))
     _outlast_swaps(report, modules.values())
+    report._fp8.install()
     report._generating = Installation(modules.values(), skipped, weights)
     return report
 

@@ -43,6 +43,10 @@ __all__ = [
     "multi_tensor_l2norm",
     "multi_tensor_scale",
     "paged_attention",
+    "quantize",
+    "quantize_swiglu",
+    "quantize_transpose",
+    "quantized_linear",
     "rms_norm",
     "rms_norm_backward",
     "rope",
@@ -51,6 +55,7 @@ __all__ = [
     "rope_matrix",
     "rope_matrix_backward",
     "sample",
+    "scaled_matmul",
     "swiglu",
     "swiglu_backward",
     "swiglu_recompute_backward",
@@ -228,6 +233,35 @@ def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Te
     Sequence b is the first seq_lens[b] tokens of the blocks block_table[b]; what follows them is
     ignored, and an empty one gives zeros. The scale is 1 / sqrt(D) unless given."""
 
+def quantize(x: Tensor, dtype: torch.dtype = ..., per_row: bool = False) -> tuple[Tensor, Tensor]:
+    """Codes of 8 bits and a float32 scale, such that x [..., width] is about codes * scale.
+
+    dtype is float8_e4m3fn, float8_e5m2 or int8. The scale is [], or [..., 1] with per_row. It maps
+    the largest magnitude to the largest code. Where there is an infinity or a NaN, the scale is NaN
+    and its codes are 0, so that whatever is computed from them is NaN."""
+
+def quantize_swiglu(gate: Tensor, up: Tensor, dy: Tensor | None = None, dtype: torch.dtype = ..., copies: str = 'both', headroom: float = 1.0) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    """quantize_transpose of silu(gate) * up [rows, width], which is never written to memory.
+
+    Given its gradient dy, it quantises those of gate and up instead, as [rows, 2 * width]."""
+
+def quantize_transpose(x: Tensor, y: Tensor | None = None, z: Tensor | None = None, axis: int = 0, dtype: torch.dtype = ..., copies: str = 'both', headroom: float = 1.0) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    """quantize with one scale for x [rows, columns], and the codes' transpose from the same pass.
+
+    y and z, if given, are joined to x along axis first, as the weights of q, k and v might be.
+    transposed is [columns, rows], with zeros after each row up to a multiple of 16. copies is
+    \"both\", \"plain\" or \"transposed\"; the one that is not asked for is None.
+
+    A headroom above 1 saves reading x twice. The largest code then stands for headroom times the
+    largest magnitude in every 32nd row, or for the largest of all if that is more. None is clipped."""
+
+def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype = ..., per_row: bool = False, grad_dtype: torch.dtype | None = None) -> Tensor:
+    """x [..., K] @ weight [N, K].T + bias [N], with x and weight quantised to dtype first.
+
+    The gradients pass straight through the rounding. Their two products are quantised too, with
+    the output's gradient in grad_dtype, or else in dtype. per_row gives the operands of each
+    product a scale for each line along which it sums."""
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-06, offset: float = 0.0, round_first: bool = True) -> Tensor:
     """Normalise x [..., hidden] by its root mean square and scale by offset + weight [hidden].
 
@@ -271,6 +305,13 @@ def sample(logits: Tensor, uniform: Tensor | None = None, seen: Tensor | None = 
     Otherwise temperature, top_k, top_p and min_p apply in that order, as in transformers, and
     classes of equal score stay or go together. The result is then the lowest id at which the
     cumulative probability exceeds uniform [R], which is in [0, 1)."""
+
+def scaled_matmul(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None, dtype: torch.dtype = ..., fast: bool = False) -> Tensor:
+    """(a * a_scale) @ (b * b_scale).T + bias, in dtype, from what quantize gives.
+
+    a is [..., K] and b is [N, K], both FP8 or both int8. A scale is [], or has its tensor's shape
+    with a last size of 1. bias is [N], in dtype. fast lets FP8 tensor cores keep the whole sum in
+    their own accumulators, which are narrower than float32."""
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up. The two halves of one packed projection are read without a copy."""

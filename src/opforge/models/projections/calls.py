@@ -86,7 +86,8 @@ class Siblings:
         """module(x). The results of the later modules, which are to be given x too, wait here."""
         if torch.compiler.is_compiling():
             return module(x)
-        if not torch.is_grad_enabled():
+        # Other arithmetic may round a group differently, and checkpointing runs a call both ways.
+        if not (torch.is_grad_enabled() or ATTRIBUTE in module.__dict__):
             return call(module, x, self._lora)
         for index, (each, given, version, out) in enumerate(self._ready):
             if each is module and given is x and version == compat.version(x):

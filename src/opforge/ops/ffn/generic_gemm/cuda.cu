@@ -1,24 +1,11 @@
 // cuBLASLt does the product, and as much of the epilogue as it can do accurately.
 //
 // Its matrices are column-major, so it is asked for out^T = op(b)^T op(a)^T.
-#define OPFORGE_VENDOR_HALF
-#include <cublasLt.h>
-#include <opforge/gpu.h>
-
 #include <algorithm>
-#include <map>
-#include <memory>
-#include <mutex>
 
-#include "op.h"
-
-namespace gpu = opforge::gpu;
-using opforge::Phase;
+#include "../../cublaslt.h"
 
 namespace {
-
-constexpr uint64_t max_workspace_bytes = 32 << 20;  // What NVIDIA recommends for Hopper.
-constexpr uintptr_t workspace_alignment = 256;
 
 enum class Activation { none, relu, gelu };
 
@@ -42,47 +29,6 @@ __global__ void finish(T* out, const T* product, const T* addend, int64_t addend
     }
     out[i] = x;
   }
-}
-
-Status check(const Phase& phase, cublasStatus_t status) {
-  if (status == CUBLAS_STATUS_SUCCESS) return ok;
-  return phase.fail("cuBLASLt: %s", cublasLtGetStatusString(status));
-}
-
-// Threads may share a handle. It is never destroyed, since a captured graph may outlive any plan.
-Status device_handle(const Plan& plan, cublasLtHandle_t& handle) {
-  static std::mutex mutex;
-  static auto& handles = *new std::map<int, cublasLtHandle_t>;
-  const std::lock_guard lock(mutex);
-  cublasLtHandle_t& kept = handles[plan.device_index()];
-  if (!kept) OPFORGE_TRY(check(plan, cublasLtCreate(&kept)));
-  handle = kept;
-  return ok;
-}
-
-// A first call may come while a graph is being captured, and cuBLASLt allocates as it sets up.
-class AllowAllocation {
- public:
-  AllowAllocation() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  ~AllowAllocation() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-struct Destroy {
-  void operator()(cublasLtMatmulDesc_t it) const { cublasLtMatmulDescDestroy(it); }
-  void operator()(cublasLtMatrixLayout_t it) const { cublasLtMatrixLayoutDestroy(it); }
-  void operator()(cublasLtMatmulPreference_t it) const { cublasLtMatmulPreferenceDestroy(it); }
-};
-
-template <typename Pointer>
-using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, Destroy>;
-
-template <typename Pointer, typename Attribute, typename Value>
-Status set(const Phase& phase, cublasStatus_t (*setter)(Pointer, Attribute, const void*, size_t),
-           const Owned<Pointer>& object, Attribute attribute, Value value) {
-  return check(phase, setter(object.get(), attribute, &value, sizeof value));
 }
 
 struct Axis {
@@ -234,26 +180,13 @@ class Gemm {
     const uintptr_t like_bias = bias ? args.bias.alignment() : 0;
     OPFORGE_TRY(configure(plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, like_bias));
 
-    cublasLtMatmulPreference_t made = nullptr;
-    OPFORGE_TRY(check(plan, cublasLtMatmulPreferenceCreate(&made)));
-    const Owned<cublasLtMatmulPreference_t> preference(made);
-    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-      return set(plan, cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
-    };
-    const Input& addend = adds_ ? args.addend : args.out;
-    OPFORGE_TRY(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, max_workspace_bytes));
-    OPFORGE_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, args.b.alignment()));
-    OPFORGE_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, args.a.alignment()));
-    OPFORGE_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, addend.alignment()));
-    OPFORGE_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, args.out.alignment()));
-    // The other schemes round the partial sums of a split depth to the output's type.
-    OPFORGE_TRY(
-        prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    Owned<cublasLtMatmulPreference_t> preference;
+    OPFORGE_TRY(prefer(plan, args.b, args.a, adds_ ? args.addend : args.out, args.out, preference));
 
     int count = 0;
     const cublasStatus_t status =
         cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), b_.get(), a_.get(), addend_.get(),
-                                       out_.get(), made, 1, &choice_, &count);
+                                       out_.get(), preference.get(), 1, &choice_, &count);
     found = status == CUBLAS_STATUS_SUCCESS && count > 0;
     const bool refused =
         status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
@@ -262,8 +195,7 @@ class Gemm {
 
   Status multiply(const Args& args, const Context& context) const {
     const Wide<T> alpha = args.alpha, beta = adds_ ? args.beta : 0;
-    const uintptr_t given = reinterpret_cast<uintptr_t>(context.workspace());
-    void* workspace = reinterpret_cast<void*>(given + -given % workspace_alignment);
+    void* workspace = aligned_workspace(context);
     const Input& addend = adds_ ? args.addend : args.out;
 
     const std::lock_guard lock(mutex_);  // The bias's address is part of the shared descriptor.
