@@ -82,6 +82,25 @@ def test_bad_offsets_are_clamped_on_gpu(impl):
     assert check("cuda", impl, 1300, 136, 264, ends, meaning) == {impl}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("ends", "meaning"),
+    [
+        ([0, 1, 130, 130, 401, 1100, 1100], None),
+        ([128, 256, 1300], None),
+        ([0, 0, 0], None),
+        ([-(2**31), 300, 7, 450, 2**31 - 1, -5, 9], [0, 300, 300, 450, 1300, 1300, 1300]),
+    ],
+)
+def test_hoppers_kernels(ends, meaning, transposed):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    impl = "vendor.cuda_tma"
+
+    assert check("cuda", impl, 1300, 256, 512, ends, meaning, transposed) == {impl}
+
+
 @pytest.mark.slow
 def test_the_cpu_needs_no_triton():
     python("""

@@ -33,4 +33,7 @@ def test_every_file_that_holds_a_kernel_ran(interpreted):
     files = LIBRARY.root.rglob("*.py")
     written = {str(path) for path in files if re.search(r"(?m)^@triton\.jit", path.read_text())}
 
+    # These ask for a GPU's count of processors. test_grouped_matmul.py runs them on Hopper.
+    written.remove(str(LIBRARY.root / "gmm/hopper_triton.py"))
+
     assert written and written <= set(interpreted["files"])

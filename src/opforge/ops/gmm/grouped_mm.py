@@ -12,6 +12,9 @@ from opforge.frameworks.torch import compat
 
 MAX_GROUPS = 1023
 
+SMALL_GROUP_ROWS = 64
+"""Up to this average, portable.triton took 0.7 to 0.9 of the time on an H200, in one launch."""
+
 
 def why_not(matrices: list[Tensor], groups: int) -> str | None:
     if compat.grouped_mm is None:
@@ -26,6 +29,14 @@ def why_not(matrices: list[Tensor], groups: int) -> str | None:
         return f"takes at most {MAX_GROUPS} groups"
     if any(not each.numel or each.shape[-1] % 8 for each in matrices):
         return "needs K and N to be multiples of 8, and no size of 0"
+    return None
+
+
+def why_too_small(x: Tensor, offsets: Tensor) -> str | None:
+    if x.shape[0] <= SMALL_GROUP_ROWS * offsets.numel:
+        return (
+            f"is slower than portable.triton for groups of up to {SMALL_GROUP_ROWS} rows on average"
+        )
     return None
 
 

@@ -43,6 +43,7 @@ def _case(rows: int, depth: int, width: int, ends: list[int]) -> dict[str, Any]:
 def samples() -> Iterator[dict[str, Any]]:
     yield _case(200, 48, 32, [1, 1, 170]) | {"_label": "an empty group and spare rows"}
     yield _case(1, 7, 5, [1])
+    yield _case(66, 64, 256, [65]) | {"_label": "a whole tile of columns", "_gradients": []}
     yield _case(0, 16, 16, [0, 0]) | {"_gradients": []}
 
 

@@ -5,18 +5,13 @@ import torch
 from opforge import Tensor
 from opforge.frameworks.torch import compat
 
-from ..grouped_mm import dense, why_not
+from ..grouped_mm import dense, why_not, why_too_small
 
 PLATFORMS = ("cuda",)
 
-SMALL_GROUP_ROWS = 64
-"""Up to this average, portable.triton took 0.7 to 0.9 of the time on an H200, in one launch."""
-
 
 def plan(x: Tensor, weight: Tensor, offsets: Tensor) -> str | None:
-    if x.shape[0] <= SMALL_GROUP_ROWS * offsets.numel:
-        return f"is slower than Triton for groups of up to {SMALL_GROUP_ROWS} rows on average"
-    return why_not([x, weight], offsets.numel)
+    return why_too_small(x, offsets) or why_not([x, weight], offsets.numel)
 
 
 def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -28,3 +28,5 @@ def grad_x(ops: Any, grad: Any, dy: Any, offsets: Any) -> Any:
 @grouped_matmul_backward.samples
 def samples() -> Iterator[dict[str, Any]]:
     yield {"dy": normal(80, 32), "x": normal(80, 48), "offsets": constant([1, 1, 70])}
+    whole_tile = {"dy": normal(9, 128), "x": normal(9, 128), "offsets": constant([7])}
+    yield whole_tile | {"_gradients": []}
