@@ -198,7 +198,7 @@ class _Backward:
         *grads, x = inputs.gate_gradients(dy, gate, up, call.kind, with_x)
         if x is not None:
             self._x = matrices.rows(x, call.dtype)
-        return grads
+        return list(grads)
 
     def differentiable(self) -> list[Tensor | None]:
         """The same by PyTorch's own rules."""
