@@ -64,16 +64,11 @@ def _kind_of_adapter(module: Any) -> str | None:
 def _linear(module: Any) -> Layer | None:
     if not is_plain_linear(module):
         return None
-    weight, bias = module.weight, module.bias
-    if not (is_plain(weight) and weight.ndim == 2 and (bias is None or is_plain(bias))):
-        return None
-    return Layer(weight, bias, products=module.__dict__.get(ATTRIBUTE))
+    return Layer(module.weight, module.bias, products=module.__dict__.get(ATTRIBUTE))
 
 
 def _factor(module: Any) -> Tensor | None:
-    if not is_plain_linear(module) or module.bias is not None:
-        return None
-    return weight if is_plain(weight := module.weight) else None
+    return module.weight if is_plain_linear(module) and module.bias is None else None
 
 
 def is_plain(tensor: Any) -> bool:
@@ -92,7 +87,11 @@ def dtype_for(x: Any) -> torch.dtype | None:
 
 def suits(layer: Layer, x: Tensor, width: int) -> bool:
     """For rows of this width, with the dtype of x."""
-    if layer.weight.shape[1] != width:
+    # Only now, since between calls FSDP's parameters are DTensors.
+    for each in layer[:4]:
+        if each is not None and not is_plain(each):
+            return False
+    if layer.weight.shape[1:] != (width,):
         return False
     if torch.is_autocast_enabled(x.device.type):
         return True
