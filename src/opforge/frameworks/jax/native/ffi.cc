@@ -1,6 +1,8 @@
 // The handlers through which XLA's custom calls reach every kernel library.
 //
 // A call has two attributes: how many of its first inputs are launch-only numbers, and a script.
+#include <memory>
+
 #include "../../../runtime/core/buffers.h"
 #include "xla.h"
 
@@ -69,7 +71,7 @@ inline void check(const Api& api, Error* error) {
   if (!error) return;
   auto reading = make<ErrorMessage>(error, nullptr, 0);
   api.error_message(&reading);
-  const engine::Failure failure(reading.message);
+  const engine::Failure failure(std::string("XLA refused opforge's request: ") + reading.message);
   auto dropping = make<DropError>(error);
   api.drop_error(&dropping);
   throw failure;
@@ -106,11 +108,13 @@ class CudaHost final : public engine::BufferHost {
   }
 
  private:
+  // XLA refuses to promise an alignment above 16, so the block has room to be rounded up.
   void* scratch(uint64_t bytes) override {
-    auto request = make<Allocate>(frame_.execution, std::max<size_t>(bytes, 1),
-                                  size_t{engine::fresh_alignment}, nullptr);
+    constexpr size_t step = engine::fresh_alignment;
+    auto request = make<Allocate>(frame_.execution, bytes + step, size_t{1}, nullptr);
     check(*frame_.api, frame_.api->allocate(&request));
-    return blocks_.emplace_back(make<Free>(frame_.execution, request.bytes, request.data)).data;
+    blocks_.push_back(make<Free>(frame_.execution, request.bytes, request.data));
+    return std::align(step, bytes, request.data, request.bytes);
   }
 
   void copy(engine::Buffer to, engine::Buffer from, uint64_t bytes) override {
