@@ -76,6 +76,12 @@ def test_a_scalar_is_a_tensor_with_no_axes_and_a_class_is_a_dtype(ops):
     assert opforge.numpy.load().decode_linear(x[:1], x, out_dtype=np.float32).dtype == np.float32
 
 
+def test_a_missing_or_surplus_argument_is_pythons_error(ops):
+    for args in ([], [X, None, "sum", True]):
+        with pytest.raises(TypeError, match=r"reduce_rows\(\): (missing|too many)"):
+            ops.reduce_rows(*args)
+
+
 def test_a_repeated_call_is_not_planned_again(ops):
     weight = X.copy()
     ops.step(weight, X, 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 from opforge.contract import Contract, Tensor
 from opforge.contract.operator import abridged
-from opforge.contract.signature import Kind, Parameter
+from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
 from opforge.errors import ArgumentError
 
 
@@ -18,8 +18,13 @@ class Unfit(TypeError):
 def binder(contract: Contract) -> Callable[..., list[Any]]:
     """A function of the operator's parameters that lists their values, defaults included."""
     signature = inspect.signature(contract.function)
+    defaults = [each.default for each in contract.parameters]
+    fewest = max((i + 1 for i, value in enumerate(defaults) if value is NO_DEFAULT), default=0)
+    most = sum(not each.keyword_only for each in contract.parameters)
 
     def bind(*args: Any, **kwargs: Any) -> list[Any]:
+        if not kwargs and fewest <= len(args) <= most:  # Signature.bind is slow.
+            return [*args, *defaults[len(args) :]]
         try:
             given = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
