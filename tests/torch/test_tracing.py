@@ -72,17 +72,17 @@ def test_one_compiled_graph_serves_every_size(device):
         assert ran(calls) == [f"rms_norm vendor.{device}", f"rope_matrix vendor.{device}"]
 
 
-def test_compiled_code_overwrites_and_cuts(probe, monkeypatch):
-    if torch.__version__ < "2.11":  # Later, fullgraph implies it.
-        monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
-
+def test_compiled_code_overwrites_and_cuts(probe):
     @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     def program(weight, count):
         probe.step(weight, torch.ones_like(weight), count)
         return probe.positives(weight) * 2, probe.softmax(weight)
 
     weight = torch.tensor([0.25, 2.0, 3.0])
-    kept, shares = program(weight, 2)
+    # Later, fullgraph implies it.
+    older = {"capture_dynamic_output_shape_ops": True} if torch.__version__ < "2.11" else {}
+    with torch._dynamo.config.patch(older):
+        kept, shares = program(weight, 2)
 
     assert kept.tolist() == [3.0, 5.0] and weight.tolist() == [-0.25, 1.5, 2.5]
     torch.testing.assert_close(shares, weight.softmax(0))
