@@ -195,6 +195,13 @@ def test_lora_stays_in_its_dtype_and_the_report_says_so(when):
     assert "Linear: its weight is frozen" in str(report) and "scaled_matmul" not in str(report)
 
 
+def test_a_layer_that_peft_copies_follows_the_models_mode():
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"])
+    model = peft.get_peft_model(in_fp8()[0], config)
+    assert counted(lambda: model.train()(**batch()))[0]["scaled_matmul"] == 2
+    assert not counted(lambda: model.eval()(**batch()))[0]
+
+
 def test_copies_stay_in_fp8_and_undo_restores_the_model():
     model, report = in_fp8()
     expected = step(model, batch())

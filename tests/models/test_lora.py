@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from peft.tuners.lora import layer as peft_layer
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
@@ -115,6 +116,24 @@ def test_gradient_checkpointing(reentrant):
     fast.enable_input_require_grads()
     fast.gradient_checkpointing_enable({"use_reentrant": reentrant})
     train_both(stock, fast, use_cache=False)
+
+
+def test_reentrant_checkpointing_draws_the_same_masks_when_only_some_siblings_are_fused():
+    model = pair(lora_dropout=0.3)[1]
+    model.get_base_model().model.layers[0].self_attn.k_proj.register_forward_hook(lambda *_: None)
+    inputs = batch() | {"use_cache": False}
+    expected = step(model, inputs)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_close(step(model, inputs), expected)
+
+
+def test_a_checkpoint_that_starts_after_the_norm_and_whose_input_is_offloaded():
+    models = pair()[:2]
+    for model in models:
+        layer = model.get_base_model().model.layers[1]
+        layer.mlp, layer.self_attn = map(checkpoint_wrapper, (layer.mlp, layer.self_attn))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        train_both(*models, use_cache=False)
 
 
 def test_selective_checkpointing_that_keeps_the_products():

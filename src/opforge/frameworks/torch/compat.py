@@ -192,6 +192,17 @@ def quicker_cuda(public: TorchDevice, torch: Any) -> TorchDevice:
     )
 
 
+_top_saving_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
+
+
+def saving_context() -> object:
+    """Equal for two calls under the same saved_tensors_hooks, as in one checkpointed region."""
+    if _top_saving_hooks is None:
+        return object()
+    hooks = _top_saving_hooks(False)
+    return hooks and id(hooks[0])  # The hook itself would keep the region's tensors alive.
+
+
 # For models. A module whose hooks cannot be read is taken to have one, and so is left unchanged.
 module_call = private("nn.Module._wrapped_call_impl", torch.nn.Module.__call__)
 builtin_linear = private("_C._nn.linear")

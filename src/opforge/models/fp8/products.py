@@ -50,6 +50,10 @@ class Fp8Products:
         self.declined = ""
         """Why a call in training did not use FP8, if there has been one."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fp8Products":
+        """A copy of one layer, as in PEFT's modules_to_save, still follows its parent's mode."""
+        return Fp8Products(memo.get(id(self._parent), self._parent))
+
     def linears(
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     ) -> Sequence[Tensor] | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from opforge.frameworks.torch import compat
 from opforge.models.products import ATTRIBUTE
 from opforge.models.projections import function, inputs, lora_mlp
+from opforge.models.projections.adapters import is_adapted
 from opforge.models.projections.layers import Layer, dtype_for, is_projection, read, suits
 from opforge.models.tracing.graph import Node
 
@@ -86,13 +87,15 @@ class Siblings:
         """module(x). The results of the later modules, which are to be given x too, wait here."""
         if torch.compiler.is_compiling():
             return module(x)
-        # Other arithmetic may round a group differently, and checkpointing runs a call both ways.
-        if not (torch.is_grad_enabled() or ATTRIBUTE in module.__dict__):
-            return call(module, x, self._lora)
         for index, (each, given, version, out) in enumerate(self._ready):
             if each is module and given is x and version == compat.version(x):
                 del self._ready[index]
                 return out
+        # Checkpointing runs a call with and without gradients. It must group alike both times where
+        # that decides the rounding of other arithmetic, or the order of adapters' dropout masks.
+        matters = torch.is_grad_enabled() or ATTRIBUTE in vars(module)
+        if not (matters or any(map(is_adapted, later))):
+            return call(module, x, self._lora)
         if not later or (dtype := dtype_for(x)) is None or x.is_inference():
             return call(module, x, self._lora)
         if (first := _layer(module, x, dtype, self._lora)) is None:

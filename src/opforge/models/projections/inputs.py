@@ -32,17 +32,23 @@ def note_rms_norm(out: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Non
 
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         weight = weight.clone()  # FSDP may free it when the norm returns.
-    _recipes[out] = (
-        Recipe(again, (x, weight)),
-        (compat.version(out), compat.version(x)),
-    )  # The norm keeps x anyway.
+    _recipes[out] = Recipe(again, (x, weight)), _state(out, x)  # The norm keeps x anyway.
+
+
+def _state(out: Tensor, x: Tensor) -> tuple[object, ...]:
+    """A recipe holds until either is edited, and only inside the checkpointed region that made it.
+
+    A region that starts after the norm may be repeated on a copy of out, which has no recipe, and
+    it must save the same tensors both times.
+    """
+    return compat.version(out), compat.version(x), compat.saving_context()
 
 
 def recipe_for(x: Tensor) -> Recipe:
     """From what is kept anyway if possible, and else from x itself."""
     if torch.is_grad_enabled() and (noted := _recipes.get(x)):
-        recipe, versions = noted
-        if versions == (compat.version(x), compat.version(recipe.tensors[0])):
+        recipe, state = noted
+        if state == _state(x, recipe.tensors[0]):
             return recipe  # type: ignore[no-any-return]
     return as_it_is(x)
 
