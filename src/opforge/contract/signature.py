@@ -184,8 +184,11 @@ def annotation_advice(error: Exception) -> str:
 
 def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...], list[bool]]:
     """The function's parameters, and for each output whether it may be None."""
+    # Given the function itself, Python 3.10 makes a parameter optional if its default is None.
+    bare = types.SimpleNamespace(__annotations__=getattr(function, "__annotations__", {}))
+    names = getattr(inspect.unwrap(function), "__globals__", {})
     try:
-        hints = typing.get_type_hints(function, include_extras=True)
+        hints = typing.get_type_hints(bare, names, include_extras=True)
     except TypeError as error:  # From annotations that Python kept as text.
         raise Error(
             f"cannot read the annotations of {function.__name__}",

@@ -34,6 +34,7 @@ def both_layouts(
         guess = (peak_of(x[::SAMPLE_STEP]) * headroom).clamp(max=_FLOAT32.max)
         peak = torch.maximum(guess, peak)
     rows = x.shape[0]
-    padded, scale = encode(torch.nn.functional.pad(x, (0, 0, 0, -rows % 16)), peak, dtype)
+    # Not by pad, which in PyTorch 2.9 refuses rows of no columns.
+    padded, scale = encode(torch.cat((x, x.new_zeros(-rows % 16, x.shape[1]))), peak, dtype)
     codes = None if copies == "transposed" else padded[:rows].clone()
     return codes, None if copies == "plain" else padded.T.contiguous(), scale
