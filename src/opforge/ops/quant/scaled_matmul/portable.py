@@ -12,7 +12,7 @@ _EXACT_DEPTH = 2**31 // 128**2
 """Sums of fewer int8 products than this cannot overflow int32."""
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "a_scale_stride", "b_scale_stride"])
 def _multiply(
     a: tl.tensor,
     b: tl.tensor,
@@ -84,7 +84,8 @@ def launch(
         return
     columns, depth = b.shape
     rows = out.numel() // columns
-    down = across = deep = 128  # The fastest of five tilings for int8 on an H100.
+    # 128 was the fastest of five tilings for int8 on an H100, but is slow to compile.
+    down = across = deep = 128 if min(rows, columns) > 64 and depth % 16 == 0 else 64
     whole = a.dtype is torch.int8
     _multiply[(triton.cdiv(rows, down) * triton.cdiv(columns, across),)](
         *(a, b, a_scale, b_scale, bias, out, rows, columns),
