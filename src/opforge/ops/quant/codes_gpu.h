@@ -49,6 +49,14 @@ __device__ inline void store_codes(uint8_t* address, const Codes& codes) {
   gpu::store(reinterpret_cast<uint32_t*>(address), codes);
 }
 
+#ifndef OPFORGE_FP8_INSTRUCTIONS
+// A copy of this for every pair in a tile would be most of a kernel's code and compile time.
+__device__ inline __attribute__((noinline)) uint32_t float8_pair(Format to, float low, float high) {
+  return to == Format::e4m3 ? float8_e4m3fn(low).bits | float8_e4m3fn(high).bits << 8
+                            : float8_e5m2(low).bits | float8_e5m2(high).bits << 8;
+}
+#endif
+
 struct Encoder {
   Format format;
   float scale, inverse;
@@ -91,8 +99,7 @@ struct Encoder {
     }
     return both;
 #else
-    return To == Format::e4m3 ? float8_e4m3fn(low).bits | float8_e4m3fn(high).bits << 8
-                              : float8_e5m2(low).bits | float8_e5m2(high).bits << 8;
+    return float8_pair(To, low, high);
 #endif
   }
 };
