@@ -169,7 +169,7 @@ def test_verify_skips_a_further_kernel_that_cannot_run_here(scaffold):
     assert plain.ok and plain.calls
 
 
-def test_files_that_only_look_like_kernels_stay_parts(scaffold):
+def test_a_file_is_a_further_kernel_only_if_it_has_a_table(scaffold):
     files = {
         "cpu.cc": '#include "cpu_body.cc"',
         "cpu_body.cc": "OPFORGE_KERNEL(Body)",
@@ -177,6 +177,8 @@ def test_files_that_only_look_like_kernels_stay_parts(scaffold):
         "cpu_wide.cpp": '#define WIDTH 8\n#include "cpu_body.cc"',
         "gpu_tiled.cu": "OPFORGE_KERNEL(Tiled)",
         "cuda_tiled.cu": "OPFORGE_KERNEL(Tiled)",
+        "cpu_old.cc": "OPFORGE_KERNEL(Old)",
+        "build.toml": "[cpu_wide]\n[cuda_tiled]\n[rocm_tiled]",
     }
     write(scaffold / OPERATOR, files)
     folder = open_project(scaffold).operator("scale_add")
@@ -187,6 +189,7 @@ def test_files_that_only_look_like_kernels_stay_parts(scaffold):
     assert found("cpu") == [("cpu_wide", "cpu_wide.cpp"), ("cpu", "cpu.cc")]
     assert found("cuda") == [("cuda_tiled", "cuda_tiled.cu"), ("cuda", "gpu.cu")]
     assert found("rocm") == [("rocm_tiled", "gpu_tiled.cu"), ("rocm", "gpu.cu")]
+    assert folder.undeclared() == {folder.path / "cpu_old.cc": "cpu_old"}
 
 
 @pytest.mark.parametrize(

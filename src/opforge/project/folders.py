@@ -11,11 +11,12 @@ from opforge import platforms
 from opforge.contract import Contract
 from opforge.errors import Error, suggestion
 from opforge.platforms import Platform
-from opforge.project.kernels import find_kernels, further_sources
+from opforge.project.kernels import further_sources, kernel_files
 from opforge.project.manifest import FOLDER, Manifest, Unreadable
 from opforge.project.modules import Modules
 from opforge.project.settings import (
     BuildOptions,
+    BuildSettings,
     Settings,
     parse_build,
     read_toml,
@@ -124,25 +125,53 @@ class OperatorFolder:
 
     def source(self, platform: Platform) -> Path | None:
         """The first file of the platform's plain kernel."""
-        return self.kernels(platform).get(platform.name)
+        return kernel_files(self.path, platform).get(platform.name)
 
     def kernels(self, platform: Platform) -> dict[str, Path]:
-        return find_kernels(self.path, platform)
+        """Each one's name and first file. A further kernel needs a table in build.toml, or else
+        a copy that was kept as cpu_old.cc would run in place of cpu.cc."""
+        files = kernel_files(self.path, platform)
+        if files.keys() <= {platform.name}:
+            return files
+        declared = {platform.name, *self._own_settings().tables}
+        return {name: path for name, path in files.items() if name in declared}
+
+    def undeclared(self) -> dict[Path, str]:
+        """Files that define a kernel which nothing builds, with the table that each lacks."""
+        firsts, unused = self._first_files(), dict[Path, str]()
+        for platform in platforms.known().values():
+            for name, path in kernel_files(self.path, platform).items():
+                if path.resolve() in firsts or b"OPFORGE_KERNEL(" not in path.read_bytes():
+                    continue
+                if not any(os.fsencode(path.name) in first.read_bytes() for first in firsts):
+                    unused.setdefault(path, name)
+        return unused
 
     def sources(self, platform: Platform, kernel: str) -> list[Path]:
-        """A kernel's first file, then those that its settings add."""
-        patterns = self.options(platform, kernel).sources
-        return [self.kernels(platform)[kernel], *further_sources(self.path, platform, patterns)]
+        """A kernel's first file, then those that its settings add, less any kernel's first."""
+        first = kernel_files(self.path, platform)[kernel]
+        if not (patterns := self.options(platform, kernel).sources):
+            return [first]
+        named, firsts = further_sources(platform, patterns), self._first_files()
+        return [first, *(path for path in named if path.resolve() not in firsts)]
 
     def options(self, platform: Platform, kernel: str | None = None) -> BuildOptions:
         """The project's settings for a kernel, by default the plain one, and then its own."""
         return self.project.settings.build.on(platform.name) + self.own_options(platform, kernel)
 
     def own_options(self, platform: Platform, kernel: str | None = None) -> BuildOptions:
+        return self._own_settings().on(platform.name, kernel)
+
+    def _first_files(self) -> set[Path]:
+        known = platforms.known().values()
+        return {path.resolve() for each in known for path in self.kernels(each).values()}
+
+    def _own_settings(self) -> BuildSettings:
         if not (path := self.path / "build.toml").is_file():
-            return BuildOptions()
-        kernels = [name for each in platforms.known().values() for name in self.kernels(each)]
-        return parse_build(read_toml(path), path, kernels).on(platform.name, kernel)
+            return BuildSettings()
+        known = platforms.known().values()
+        names = [name for each in known for name in kernel_files(self.path, each)]
+        return parse_build(read_toml(path), path, names)
 
 
 def is_reserved(name: str) -> bool:

@@ -70,6 +70,7 @@ def command(
         )
         say(f"wrote {written}", stderr=True)
     _refresh_stub(opened)
+    _note_undeclared(opened, operators)
     outcomes = []
     if into is not None:
         from opforge.packaging.contents import write_into
@@ -122,6 +123,14 @@ def _refresh_stub(project: Project) -> None:
     with contextlib.suppress(Error):
         if project.home and (project.root / STUB).exists() and not is_current(project):
             say(f"wrote {write_stub(project, project.root)[0]}", stderr=True)
+
+
+def _note_undeclared(project: Project, operators: list[str]) -> None:
+    """The build itself reports a file that cannot be read."""
+    with contextlib.suppress(Error, OSError):
+        for folder in project.select(operators):
+            for path, name in folder.undeclared().items():
+                say(f"note: {path} is not built, since build.toml has no [{name}]", stderr=True)
 
 
 def _started(title: str) -> None:
