@@ -5,6 +5,7 @@ import inspect
 import ml_dtypes
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opforge
@@ -124,6 +125,8 @@ def test_a_seed_comes_from_numpys_generator(ops):
         ("checked_sqrt", [[1.0]], "x must be Tensor, not list"),
         ("step", [np.broadcast_to(X, X.shape), X, 1], "weight is overwritten.* read-only"),
         ("step", [X.ravel()[:8], X.ravel()[4:], 1], "weight is overwritten and overlaps change"),
+        ("step", [as_strided(X, strides=(0, 4)), X + 1, 1], "weight is overwritten.* broadcast"),
+        ("blend", [[X], [X]], r"weights must be list\[float\], not list\[Tensor\]"),
         ("step", [X.sum(), X.sum(), 1], "weight is overwritten.* read-only"),
         ("step", [X, X, 0.5], "count must be int, not float"),
     ],

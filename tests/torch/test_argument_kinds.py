@@ -140,7 +140,7 @@ def test_each_tensor_of_a_list_gets_its_own_gradient(ops):
         ([torch.ones(2), torch.ones(2).to_sparse()], [1.0, 1.0], r"xs\[1\] must be a dense tensor"),
         ([torch.ones(2), torch.ones(2).double()], [1.0, 1.0], "xs must be float32"),
         ([torch.ones(2), torch.ones(2, device="meta")], [1.0, 1.0], "on one device"),
-        ([torch.ones(2)], ["1"], r"weights must be list\[float\]"),
+        ([torch.ones(2)], ["1"], r"weights must be list\[float\], not list\[str\]"),
         ([torch.ones(2)] * 99, [], r"(?s)a number for each.*float32\[2\], and 95 more\]"),
     ],
 )
@@ -393,13 +393,17 @@ def test_autocast_and_torch_func_reach_into_a_list(ops):
     close(torch.func.jvp(lambda x: ops.blend([x, x], [1.0, 2.0]), (x,), (x,))[1], 3 * x)
 
 
-def test_an_exported_program_draws_its_own_seeds(ops):
+@pytest.mark.parametrize("how", ["export", "fx"])
+def test_a_captured_program_draws_its_own_seeds(ops, how):
     class Model(torch.nn.Module):
         def forward(self, x):
             return ops.row_max(ops.dropout(ops.blend([x, x], [1.0, 2.0]), 0.5))[0]
 
     x = torch.ones(256, 1)
-    program = torch.export.export(Model(), (x,)).module()
+    if how == "export":
+        program = torch.export.export(Model(), (x,)).module()
+    else:
+        program = torch.fx.symbolic_trace(Model())
 
     assert set(program(x).tolist()) == {0, 6} and not torch.equal(program(x), program(x))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from opforge.contract import Contract, Tensor
 from opforge.contract.operator import abridged
-from opforge.contract.signature import NO_DEFAULT, Kind, Parameter
+from opforge.contract.signature import NO_DEFAULT, Kind, Parameter, type_found
 from opforge.errors import ArgumentError
 
 
@@ -78,12 +78,21 @@ def checked(
         except Unfit as unfit:
             raise refusal(contract, str(unfit), described) from None
         except TypeError:
-            problem = f"{parameter.name} must be {parameter.type_name}, not {_type_name(value)}"
+            found = type_found(value, _type_name)
+            problem = f"{parameter.name} must be {parameter.type_name}, not {found}"
             raise refusal(contract, problem, described) from None
         except OverflowError:
             problem = f"{parameter.name} does not fit in 64 bits"
             raise refusal(contract, problem, described) from None
     return values
+
+
+def refuse_broadcast_writes(contract: Contract, views: Sequence[Any]) -> None:
+    for index, view in contract.each_tensor(views, contract.overwritten):
+        steps = zip(view.shape, view.strides, strict=True) if view.numel else ()
+        if any(size > 1 and stride == 0 for size, stride in steps):
+            problem = f"{contract.names[index]} is overwritten, so it cannot be a broadcast view"
+            raise refusal(contract, problem, views)
 
 
 def refusal(contract: Contract, problem: str, values: Sequence[Any]) -> ArgumentError:

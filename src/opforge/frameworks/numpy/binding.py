@@ -131,5 +131,6 @@ class Binding(Site):
 
     def _call(self, args: Sequence[Any]) -> Call:
         values = self._values(args)
+        arguments.refuse_broadcast_writes(self.contract, values)
         device = Device("numpy", "cpu", 0, platforms.get("cpu"), None)
         return Call(values, self.contract.infer(values), device)

@@ -7,8 +7,9 @@ import torch
 
 from opforge.contract import Contract, Tensor
 from opforge.contract.operator import abridged
-from opforge.contract.signature import Kind
+from opforge.contract.signature import Kind, type_found
 from opforge.errors import ArgumentError
+from opforge.frameworks.arguments import refuse_broadcast_writes
 from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.devices import Place, own_dtype, own_value, place_of, torch_value
 from opforge.runtime.adapter import Call, View
@@ -30,7 +31,7 @@ def plain_arguments(contract: Contract, args: Sequence[Any]) -> list[Any]:
             elif not _is_symbolic(value):
                 value = torch_value(parameter.plain(own_value(_unboxed(value))))
         except TypeError:
-            found = value if isinstance(value, torch.dtype) else type(value).__name__
+            found = type_found(value, _type_name)
             problem = f"{parameter.name} must be {parameter.type_name}, not {found}"
             raise _refusal(contract, problem, args) from None
         except OverflowError:
@@ -50,11 +51,7 @@ def describe_call(contract: Contract, args: Sequence[Any]) -> tuple[Call, Place]
     """Run the contract on arguments of the right types."""
     place = place_of(common_device(contract, args))
     values = contract.map_tensors(_view, list(map(own_value, args)))
-    for index, view in contract.each_tensor(values, contract.overwritten):
-        steps = zip(view.shape, view.strides, strict=True) if view.numel else ()
-        if any(size > 1 and stride == 0 for size, stride in steps):
-            problem = f"{contract.names[index]} is overwritten, so it cannot be a broadcast view"
-            raise _refusal(contract, problem, args)
+    refuse_broadcast_writes(contract, values)
     private = private_layouts(contract, args, place)
     return Call(values, contract.infer(values), place.device, private), place
 
@@ -105,6 +102,10 @@ def _refusal(contract: Contract, problem: str, args: Sequence[Any]) -> ArgumentE
         f"{name}={abridged(arg, _show)}" for name, arg in zip(contract.names, args, strict=True)
     )
     return ArgumentError(f"{contract.name}: {problem}", found=found)
+
+
+def _type_name(value: Any) -> str:
+    return str(value) if isinstance(value, torch.dtype) else type(value).__name__
 
 
 def _show(value: Any) -> str:

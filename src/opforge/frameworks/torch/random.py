@@ -13,13 +13,15 @@ _LIMIT = 2**62
 """Inductor draws an integer from a range whose width must fit in an int64."""
 
 
-def draw_seed(leading: Any) -> torch.Tensor:
+def draw_seed(leading: Any) -> Any:
     """A seed on the device of a call's leading argument, which has not been checked yet.
 
     This is one of PyTorch's own random operators, so whatever restores or replays the generator,
     as checkpointing, torch.compile and CUDA graphs do, does so for our kernel too.
     """
     first = leading[0] if isinstance(leading, (list, tuple)) and leading else leading
+    if isinstance(first, torch.fx.Proxy):  # Its tracer would keep one seed as a constant.
+        return first.tracer.create_proxy("call_function", draw_seed, (first,), {})
     device = first.device if isinstance(first, torch.Tensor) else None
     return torch.randint(_LIMIT, SEED_SHAPE, dtype=torch.int64, device=device)
 
