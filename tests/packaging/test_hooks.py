@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import opforge
+from opforge.packaging.contents import build_inputs, operator_modules
+from opforge.project.model import open_project
 from support import REPOSITORY, cli, edit, python, run, write
 from support.building import answering, configure, use_factor
 from support.docs import fences
@@ -70,6 +72,16 @@ def test_an_editable_install_compiles_no_kernel_and_finds_the_sources(scaffold, 
 
     code = f"import site; site.addsitedir('{site}'); import myops._old; print(myops.__all__)"
     assert python(code).stdout == "['scale_add']\n"
+
+
+def test_setuptools_is_given_the_modules_that_operators_share(scaffold):
+    shared = ["group/common.py", "group/twice/op.py", "group/twice/tiles/sizes.py"]
+    write(scaffold / "src/myops", dict.fromkeys([*shared, "unrelated/script.py"], ""))
+    project = open_project(scaffold)
+
+    for files in (operator_modules(project), build_inputs(project)):
+        assert {project.root / name for name in shared} <= set(files)
+        assert project.root / "unrelated/script.py" not in files
 
 
 def test_setuptools_makes_no_wheel_without_a_required_kernel(scaffold):

@@ -92,9 +92,20 @@ def kernel_sources(project: Project) -> Iterator[Path]:
         yield from folder.sources(platform, kernel)
 
 
+def operator_modules(project: Project) -> set[Path]:
+    """The Python files of the operators' folders, and of the folders that group them.
+
+    Those have no __init__.py, so another back end's list of packages usually lacks them.
+    """
+    folders = {each.path for each in project.operators.values()}
+    above = {each for path in folders for each in path.parents if project.root in each.parents}
+    folders.update(each for each in above if not (each / "__init__.py").exists())
+    return {path for each in folders for path in each.rglob("*.py") if path.is_file()}
+
+
 def build_inputs(project: Project) -> list[Path]:
     """What an sdist needs: the operators' files, and the project's headers and libraries."""
-    files = {*kernel_sources(project), *project.root.glob(STUB)}
+    files = {*kernel_sources(project), *operator_modules(project), *project.root.glob(STUB)}
     files.update(path for each in project.operators.values() for path in each.path.iterdir())
     folders = {project.root, *(path.parent for path in files)}
     for folder, platform, kernel, _ in find_targets(project):

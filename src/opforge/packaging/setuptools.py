@@ -8,7 +8,7 @@ import setuptools
 from setuptools.errors import ExecError
 
 from opforge.errors import Error
-from opforge.packaging.contents import build_inputs, stage
+from opforge.packaging.contents import build_inputs, operator_modules, stage
 from opforge.packaging.targets import read_targets
 from opforge.project.model import Project, open_home
 
@@ -50,12 +50,10 @@ class _BuildKernels(setuptools.Command):
             self._outputs = stage(project, read_targets(), package)
         except Error as error:
             raise ExecError(str(error)) from None
-        # An operator's folder has no __init__.py, so a list of packages usually lacks it.
-        for folder in project.operators.values():
-            for source in folder.path.glob("*.py"):
-                copy = package / source.relative_to(project.root)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                self._outputs.append(shutil.copyfile(source, copy))
+        for source in sorted(operator_modules(project)):
+            copy = package / source.relative_to(project.root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            self._outputs.append(shutil.copyfile(source, copy))
 
     def get_source_files(self) -> list[str]:
         """For the sdist."""
