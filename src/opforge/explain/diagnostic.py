@@ -118,7 +118,7 @@ _ECHO = _any(
 _WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
 _TROUBLE = re.compile(
     r"error|fatal|fail|killed|not\b|n't|\bno\b|\bun|invalid|denied|quota|read-only|memory|mismatch"
-    r"|but source was| too (?:old|new)|disk space|[\u4e00-\u9fff]"
+    r"|but source was|are incompatible| too (?:old|new)|disk space|[\u4e00-\u9fff]"
 )
 _ERROR = _any(
     r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)"
@@ -134,6 +134,7 @@ _ERROR = _any(
     r"what\(\): |(?:[a-z_]\w*\.)+[A-Z][a-z]+[A-Z]\w+: ",
     r"(?:CUDA|Cuda|HIP|cuda|hip) ?(?:[Ee]rror|failure)\b",
 )
+_GLUED_ERROR = re.compile(r"(?:nvcc|ptxas) fatal +: ")
 
 
 class Diagnostic:
@@ -169,7 +170,7 @@ class Diagnostic:
             return Severity.ERROR
         if self._after and _CARET.match(self._after[0].strip()):
             return Severity.NONE  # Quoted source.
-        if _ERROR.match(head):
+        if _ERROR.match(head) or _GLUED_ERROR.search(head):
             return Severity.ERROR
         if _WARNING.match(head) or not _TROUBLE.search(head.lower()) or self._in_cmake_warning:
             return Severity.WARNING
