@@ -20,14 +20,19 @@ def record_library(path, platform="cpu", samples_each=2):
             contract = folder.contract
             dtype = opforge.float32 if opforge.float32 in contract.dtypes else contract.dtypes[0]
             made = make_cases(contract, contract.sample_cases(), dtype, torch.device("cpu"))
-            # Some samples fix a dtype, and NumPy, which carries them, has no bfloat16.
-            wide = (case for case in made if case.args[contract.leading].element_size() != 2)
-            cases = itertools.islice(wide, samples_each)
+            cases = itertools.islice(filter(_is_portable, made), samples_each)
             recorded += [_record(folder, case, number) for number, case in enumerate(cases)]
     assert {"rms_norm", "rope_matrix"} <= {case["name"] for case in recorded}
     with open(path, "wb") as file:
         _PortablePickler(file).dump(recorded)
     return path
+
+
+def _is_portable(case):
+    """NumPy, which carries the samples, has neither bfloat16 nor FP8, nor PyTorch's dtypes."""
+    tensors = [arg for arg in case.args if torch.is_tensor(arg) and arg.is_floating_point()]
+    narrow = any(tensor.element_size() < 4 for tensor in tensors)
+    return not narrow and not any(isinstance(arg, torch.dtype) for arg in case.args)
 
 
 def _record(folder, case, number):

@@ -76,7 +76,7 @@ class Int8Copies:
     def _fingerprints(self, originals: list[Matrices]) -> list[torch.Tensor]:
         """The head, which is the largest, goes first, so that a GPU works while Python does."""
         probe = functools.cache(self._probe_of)
-        linear = functools.partial(ops.decode_linear, out_dtype=torch.float32)
+        linear: Any = functools.partial(ops.decode_linear, out_dtype=torch.float32)
         with scope.entered(scope.current.get()._replace(traces=())):
             return [
                 linear(probe(weights[0].shape[1]), *weights) for weights, _ in reversed(originals)

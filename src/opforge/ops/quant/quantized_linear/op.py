@@ -74,7 +74,7 @@ def is_near(got: Any, expected: Any) -> Any:
 
 quantized_linear.check("grad_x")(is_near)
 quantized_linear.check("grad_weight")(is_near)
-quantized_linear.tolerance("out", atol=2e-3)  # As scaled_matmul's.
+quantized_linear.tolerance("out", atol=2e-3, rtol=2**-10)  # As scaled_matmul's.
 quantized_linear.variants("negative")
 
 

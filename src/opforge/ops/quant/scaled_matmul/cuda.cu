@@ -18,7 +18,7 @@ cudaDataType_t data_type(DType dtype) {
 class ScaledMatmul {
  public:
   Status plan(const Args& args, Plan& plan) {
-    if (const char* reason = why_not(args)) return plan.decline(reason);
+    if (const char* reason = why_not(args)) return plan.decline("%s", reason);
     for (const Input* tensor : {&args.a, &args.b, &args.a_scale, &args.b_scale, &args.bias}) {
       if (tensor->alignment() < 16) return plan.copy(*tensor);
     }

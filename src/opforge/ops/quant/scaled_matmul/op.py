@@ -52,8 +52,9 @@ def scaled_matmul(
     return a.like((*a.shape[:-1], b.shape[0]), dtype)
 
 
-# Hopper's FP8 tensor cores keep about 14 bits of a sum. The samples' products are about 1 in size.
-scaled_matmul.tolerance("out", atol=2e-3)
+# Hopper's FP8 tensor cores keep about 14 bits of a sum. The samples' products are about 1 in size,
+# and larger when all their terms have one sign. The bits are cut off, so those errors add up.
+scaled_matmul.tolerance("out", atol=2e-3, rtol=2**-10)
 
 
 def _case(
