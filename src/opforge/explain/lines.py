@@ -14,7 +14,7 @@ _JOBS = (
     r"\[\d+,\d+\]<std(?:out|err)>:",  # mpirun
     r"\([\w .:-]{0,60}pid=\d+[^)]{0,40}\)",  # Ray, vLLM
     r"[A-Za-z][\w.-]{0,60} +\|(?= |$)",  # Docker Compose
-    r"[\w.-]{1,60} [\w.-]{1,60}\[\d+\]:",  # journalctl
+    r"[\w.-]{1,60} (?![\w-]{0,20}make\[)[\w.-]{1,60}\[\d+\]:",  # journalctl
     r"\d{1,3}>",  # MSBuild
     r"[a-z][\w.+-]{2,60}>(?= )",  # Nix
     r"\d{1,4}:(?= )",  # srun, CTest
