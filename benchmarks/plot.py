@@ -47,7 +47,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.set_title(title, loc="left", fontsize=11)
         axes.set_xlabel(f"{part['model']}\n{part['machine']}", loc="left", fontsize=8, color="gray")
         axes.invert_yaxis()
-        axes.margins(x=0.45 if notes else 0.15)
+        axes.margins(x=0.6 if notes else 0.15)
         axes.set_xticks([])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opforge"}):

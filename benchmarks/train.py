@@ -111,8 +111,9 @@ def publish(folder: Path, results: dict[str, Any]) -> None:
     for row, figures in results["rows"].items():
         times = {CANDIDATES[name].title: each["step_ms"] for name, each in figures.items()}
         notes = {CANDIDATES[k].title: f"{v['peak_gib']:.1f} GiB" for k, v in figures.items()}
-        panels = {"Training step, {} x {} tokens (ms)".format(*BATCH): times}
-        plot.publish(folder, f"training {row}", results["machine"], ROWS[row].title, panels, notes)
+        panels = {f"Training {ROWS[row].title}": times}
+        work = "ms for forward and backward, {} x {} tokens".format(*BATCH)
+        plot.publish(folder, f"training {row}", results["machine"], work, panels, notes)
 
 
 def run(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:

@@ -18,7 +18,7 @@ def load(project: Source | None = None) -> Any:
     """
     spec = importlib.util.find_spec("jax")
     if spec is None or spec.origin is None:
-        raise Error("JAX is not installed", fix='pip install "opforge[jax]"')
+        raise Error("JAX is not installed", fix="pip install jax")
     import jax
 
     if jax.__version_info__ < _OLDEST:
