@@ -3,6 +3,7 @@ import shlex
 import pytest
 
 from opforge.binaries.demangle import demangle
+from opforge.explain.render import as_json
 from opforge.explain.summary import summarize_failure
 from support.explain import counts, explained, kinds, mixed_source_log, shown
 
@@ -138,7 +139,17 @@ def test_a_log_cut_down_to_its_last_words_is_still_a_failure():
 )
 def test_a_clean_log_has_no_causes(log):
     assert explained(log).causes == []
-    assert shown(log) == "No errors found."
+    assert shown(log + "Successfully installed myops-1.0\n") == "No errors found."
+
+
+def test_a_log_with_no_error_and_no_success_shows_its_last_complaint_and_its_end():
+    steps = [f"step {n}" for n in range(9)]
+    log = "\n".join(["could not reach the licence server", *steps, "", "#7 1.5 giving up", ""])
+    suspects = ["could not reach the licence server", "step 7", "step 8", "giving up"]
+    document = as_json(explained(log))
+    assert document == {"errors": 0, "causes": [], "caveats": [], "suspects": suspects}
+    assert shown(log).startswith("No line is recognised as an error")
+    assert [line.strip() for line in shown(log).splitlines()[2:]] == suspects
 
 
 def test_an_empty_log_is_not_taken_for_a_clean_one():

@@ -7,7 +7,7 @@ from opforge.explain.rules import load_rules, parse_rules
 from opforge.explain.rules.facts import FACTS
 from support import REPOSITORY
 from support.docs import blocks
-from support.explain import explained, kinds, reports
+from support.explain import explained, kinds, reports, shown
 
 EACH_KIND = reports("one-of-each-kind.txt")
 
@@ -30,6 +30,32 @@ def test_public_reports_get_their_first_cause_unless_marked_as_missed():
     assert len(batches) > 150
     wrong = [each.source for each in batches if kinds(each.log)[:1] != [each.kind]]
     assert wrong == [each.source for each in batches if each.missed]
+
+
+def test_every_failed_log_has_one_of_its_lines_shown():
+    for report in reports("*.txt"):
+        text = shown(report.log)
+        quoted = re.findall(r"^   (?:log: +)?(\S.{5,60})", text, re.MULTILINE)
+        assert "No errors found" not in text, report.source
+        assert any(line in report.log for line in quoted), report.source
+
+
+@pytest.mark.parametrize(
+    ("thread", "words"),
+    [
+        ("apex/issues/521", "Error checking compiler version for cl"),
+        ("pytorch/issues/46527", "Error checking compiler version for cl"),
+        ("TensorRT/issues/1522", "Cannot find TensorRT library"),
+        ("tensorrt_demos/issues/595", "Bad substitution"),
+        ("localGPT/issues/241", "CUDA runtime library was not detected"),
+        ("ACE-Step-1.5/issues/361", "incompatible torch version"),
+        ("FabricPC/pull/45", "Outdated cuBLAS"),
+        ("llama-cpp-python-wheels/issues/3", "cublas64_13.dll => not found"),
+    ],
+)
+def test_a_decisive_line_is_shown_though_nothing_marks_it_as_an_error(thread, words):
+    (report,) = (each for each in reports("*.txt") if each.source.endswith(thread))
+    assert words in shown(report.log)
 
 
 def test_advice_has_no_gap_where_the_log_lacks_a_fact():

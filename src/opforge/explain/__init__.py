@@ -21,6 +21,7 @@ _START_BYTES = 64000
 _SUCCESS = re.compile(rb"Successfully (?:installed|built)|Build succeeded|\[100%\] Built target")
 _FINAL_BYTES = 30000
 """This much of the log's end is examined, whatever came before."""
+_LAST_LINES = 3
 _FLOOD = 1000
 """While every block has more new errors than this, they are only counted."""
 
@@ -31,6 +32,8 @@ class Explanation:
     """The first cause first."""
     caveats: list[str]
     """What could not be read."""
+    suspects: list[str]
+    """If the log has no cause and does not end in success, the lines most likely to tell why."""
 
     @property
     def errors(self) -> int:
@@ -46,7 +49,8 @@ def explain(log: BinaryIO) -> Explanation:
         caveats.append("the log is empty; compilers write to standard error, so save it with 2>&1")
     if reader.budget.skipped:
         caveats.append(f"{reader.budget.skipped} more errors were too many to examine")
-    return Explanation(reader.causes.ranked(reader.ends_well), caveats)
+    causes = reader.causes.ranked(reader.ends_well)
+    return Explanation(causes, caveats, [] if causes or reader.ends_well else reader.suspects)
 
 
 class _Reader:
@@ -60,11 +64,21 @@ class _Reader:
         self.log_start = ""
         self._seen: dict[bytes, Group | None] = {}
         self._continuations: dict[str, list[str]] = {}
+        self._complaint = ""
+        self._last_lines: list[str] = []
+
+    @property
+    def suspects(self) -> list[str]:
+        """The last line that speaks of a failure, though it is no error, and the log's end."""
+        earlier = self._complaint and self._complaint not in self._last_lines
+        return [self._complaint, *self._last_lines] if earlier else self._last_lines
 
     def read(self, window: Window) -> None:
         text, seen, budget = window.text, self._seen, self.budget
         self.log_start = self.log_start or text[:_START_BYTES].decode(errors="replace")
         self.ends_well = window.last and _SUCCESS.search(text[-1000:]) is not None
+        if window.last:
+            self._last_lines = window.last_lines(_LAST_LINES)
         budget.earn()
         if self._flooded and not window.last:
             errors = text.count(b"rror:", window.start, window.end)
@@ -93,6 +107,8 @@ class _Reader:
         match = first_match(Facts(diagnostic, self.log_start))
         if match and not match.rule.kind:
             return None
+        if diagnostic.complains:
+            self._complaint = diagnostic.line
         if match or diagnostic.severity is not Severity.PLAIN:
             self._continuations[diagnostic.job] = list(diagnostic.body)
         return self.causes.add(diagnostic, match)

@@ -189,9 +189,14 @@ class Diagnostic:
         return None
 
     @property
+    def complains(self) -> bool:
+        """Whether its words say that something failed, whatever its severity."""
+        return bool(_FAILURE.search(self._head))
+
+    @property
     def last_words(self) -> bool:
         """Whether the log ends with this line, and it says that something failed."""
-        return self._window.last and not any(self._after) and bool(_FAILURE.search(self._head))
+        return self._window.last and not any(self._after) and self.complains
 
     @property
     def lead_up(self) -> list[str]:

@@ -15,12 +15,21 @@ _JSON_KEYS = ("kind", "summary", "fix", "count", "evidence", "own_code")
 
 def as_json(explanation: Explanation) -> dict[str, Any]:
     causes = [{key: getattr(cause, key) for key in _JSON_KEYS} for cause in explanation.causes]
-    return {"errors": explanation.errors, "causes": causes, "caveats": explanation.caveats}
+    return {
+        "errors": explanation.errors,
+        "causes": causes,
+        "caveats": explanation.caveats,
+        "suspects": explanation.suspects,
+    }
 
 
 def as_lines(explanation: Explanation) -> Iterator[str]:
     causes = explanation.causes
-    if not causes:
+    if explanation.suspects:
+        yield "No line is recognised as an error, but none says that the run succeeded."
+        yield "If it failed, start with these:"
+        yield from (f"   {_cut(line)}" for line in explanation.suspects)
+    elif not causes:
         yield "No errors found."
     else:
         totals = f"{_counted(explanation.errors, 'error')}, {_counted(len(causes), 'cause')}."

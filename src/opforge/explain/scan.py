@@ -58,6 +58,12 @@ class Window:
             yield end + 1, following
             end = following
 
+    def last_lines(self, count: int) -> list[str]:
+        """Those that are not blank, without their prefixes."""
+        raw_lines = self.text.rstrip().rsplit(b"\n", 20 * count)[-20 * count :]
+        lines = (read_line(raw[:MAX_LINE_BYTES]).text.strip() for raw in raw_lines)
+        return [line for line in lines if line][-count:]
+
     def around(self, start: int, end: int) -> tuple[list[bytes], list[bytes]]:
         before = self.text[max(0, start - _BEFORE_BYTES) : start].split(b"\n")[:-1]
         after = self.text[end : end + _AFTER_BYTES].split(b"\n")[1:]
