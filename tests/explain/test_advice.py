@@ -137,3 +137,23 @@ def test_a_caught_import_failure_comes_before_the_missing_operator_that_follows(
         AttributeError: '_OpNamespace' '_C' object has no attribute 'rms_norm'
     """
     assert kinds(log)[0] == "framework-abi-mismatch"
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("a.cu:9: undefined reference to `void k::fill<float>(float*)'", "template-stub=false"),
+        ('a.cu(4): error: class "cudaDeviceProp" has no member "clockRate"', "GetAttribute"),
+        ("ImportError: cannot import name 'cudart' from 'cuda'", "cuda-python<13"),
+        (f"ImportError: {SITE}/a/_C.so: undefined symbol: _ZN3c104failERKSs", "for this torch"),
+        (f"ImportError: {SITE}/flash_attn.so: undefined symbol: _ZN3c104failERKSs", "cxx11abiTRUE"),
+    ],
+)
+def test_a_known_change_between_releases_gets_its_own_fix(log, words):
+    assert words in fix(log)
+
+
+def test_an_index_that_cannot_be_reached_is_not_blamed_on_the_wheel():
+    error = "ERROR: No matching distribution found for myops\n"
+    assert kinds(error) == ["no-matching-wheel"]
+    assert kinds("WARNING: Retrying (Retry(total=0)) after a timeout\n" + error) == ["unknown"]

@@ -158,7 +158,8 @@ FACTS: dict[str, Fact] = {
         r"Could not (?:load (?:dynamic )?library|find module) '?(?:[^']{0,300}[\\/])?([\w.+-]*\w)",
         r"Error loading (?:shared library |')(?:[^']{0,300}[\\/])?([\w.+-]+)(?:: No such|' or one)",
         r"\b(lib[\w.+-]{1,100}\.so[\d.]*)(?: (?:=> )?not found|, needed by \S+ not found)",
-        r"([\w.+-]{1,100}\.dll) (?:was not found|is missing)",
+        r"([\w.+-]{1,100}\.dll)'? (?:(?:was |is |=> )?not found|is missing)",
+        r"Error loading '?([\w.+-]+\.dll)'?$",
         r"(?:Library|Unable to load any of) \{?(lib[\w.+-]+|[\w.+-]+\.dll)(?: is not found|,)",
         r"\b(lib[\w+-]{1,60}\.so)\S{0,20} (?:not found in the system path|cannot found|missing)",
     ),
@@ -166,7 +167,10 @@ FACTS: dict[str, Fact] = {
         "message",
         r"undefined symbol: '?(_Z[\w.$@]*\w|\w+(?![\w:(<]))",
         r"undefined (?:hidden |protected )?symbol: (.{1,1000})",
+        r"[Uu]ndefined symbol:? '?(_Z\w+|\w+::[^']{1,900}|[a-z]+[A-Z_]\w+)",
+        r"hidden symbol '([^']+)' isn't defined",
         r"[Uu]ndefined references? to (?:symbol )?'([^']+)",
+        r"undefined reference to ((?:void )?\w+::[^']{1,900}|[a-z]+[A-Z_]\w+)",
         r"unresolved external symbol '(?:__declspec\(\w+\) )?(?:[^'(]{0,300}__cdecl )?([^']+)",
         r"unresolved external symbol (?:__imp_)?(\S+)",
         r"LNK20(?:01|19): [^']{0,60}'(?:[^']{0,300}__cdecl )?([^']+)",
@@ -182,7 +186,8 @@ FACTS: dict[str, Fact] = {
     "linking": _found_in(
         "message",
         r"^(?!.*\.so[\d.]*: (?:error: )?undefined).*?"
-        r"([Uu]ndefined reference|LNK20|(?:ld|lld|mold): error|Undefined symbols for|未定义的引用)",
+        r"([Uu]ndefined reference|LNK20|(?:ld|lld|mold): error|Undefined symbols for|未定义的引用"
+        r"|hidden symbol)",
     ),
     "symbol_name": lambda facts: tables.bare_name(facts["symbol"]),
     "short_symbol": lambda facts: tables.shorten(facts["symbol"]),
