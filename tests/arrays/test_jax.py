@@ -17,7 +17,7 @@ PYTEST += ("-p", "no:cacheprovider", "--show-capture=no")
 
 def test_without_jax_the_error_says_what_to_install():
     code = "import sys, opforge.jax; sys.modules['jax'] = None; opforge.jax.load()"
-    assert 'pip install "opforge[jax]"' in python(code, check=False).stderr
+    assert "pip install jax" in python(code, check=False).stderr
 
 
 @pytest.mark.slow
