@@ -167,6 +167,22 @@ T atomicAdd(T* address, Value value) {
   return atomicExch(address, *address + value);
 }
 
+template <typename T>
+T atomicMax(T* address, T value) {
+  return atomicExch(address, *address < value ? value : *address);
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> (selectors >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
+}
+
+inline int __float2int_rn(float value) {
+  return value != value ? 0 : fmin(fmax(rint(value), INT32_MIN), INT32_MAX);
+}
+
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
 #define __expf expf
