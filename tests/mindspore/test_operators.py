@@ -10,6 +10,8 @@ from opforge.project.model import open_library
 from support import cli, docs, python
 from support.mindspore import checks, script
 
+CALLS = ("check_calls.py", "check_precision.py", "check_choice.py")
+
 
 def test_without_mindspore_the_error_says_what_to_install():
     done = python("import opforge.mindspore; opforge.mindspore.load()", check=False)
@@ -18,13 +20,13 @@ def test_without_mindspore_the_error_says_what_to_install():
 
 @pytest.mark.slow
 def test_calls(tmp_path):
-    checks("check_calls.py", cwd=tmp_path)
+    checks(*CALLS, cwd=tmp_path)
 
 
 @pytest.mark.slow
 def test_calls_under_the_oldest_mindspore(tmp_path):
     chosen = "rms_norm or open_sizes or overwritten or missing_rule or several_outputs or mixed"
-    checks("check_calls.py", "-k", chosen, cwd=tmp_path, version="2.9.0")
+    checks(*CALLS, "-k", chosen, cwd=tmp_path, version="2.9.0")
 
 
 @pytest.mark.slow

@@ -30,9 +30,10 @@ def script(folder, code, *arguments, **options):
     return under_mindspore("script.py", *arguments, cwd=folder, **options)
 
 
-def checks(name, *arguments, **options):
-    """Run one file of tests/mindspore/inside. They share a process, since the import is slow."""
+def checks(*arguments, **options):
+    """Run files of tests/mindspore/inside. They share a process, since the import is slow."""
     inside = REPOSITORY / "tests/mindspore/inside"
     flags = ("-c", os.devnull, "--rootdir", inside, "--noconftest", "-p", "no:cacheprovider")
     quiet = ("-q", "--tb=short", "--show-capture=no")
-    under_mindspore(VENV / "bin/pytest", *flags, *quiet, inside / name, *arguments, **options)
+    chosen = (inside / each if each.endswith(".py") else each for each in arguments)
+    under_mindspore(VENV / "bin/pytest", *flags, *quiet, *chosen, **options)

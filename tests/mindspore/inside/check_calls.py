@@ -1,38 +1,19 @@
-import contextlib
 import importlib.util
 import re
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
 import pytest
-from modes import Network, as_numpy, close, compiled_modes, every_mode, graph_mode, normal, run
+from modes import as_numpy, close, every_mode, graph_mode, normal, run
+from operators import TESTS, extras, library, probe, rms_norm, rms_norm_gradients, typed
 
 import opforge
 import opforge.mindspore
 from opforge.frameworks import private
 from opforge.frameworks.mindspore import compat
-from opforge.runtime import _caller, registry
-
-TESTS = Path(__file__).resolve().parents[2]
-library = opforge.mindspore.load()
-probe = opforge.mindspore.load(TESTS / "projects/probe")
-typed = opforge.mindspore.load(TESTS / "projects/typed")
-extras = opforge.mindspore.load(TESTS / "mindspore/project")
-
-
-def rms_norm(x, weight, eps=1e-6):
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
-
-
-def rms_norm_gradients(x, weight, grad, eps):
-    scale = 1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
-    scaled = grad * weight
-    grad_x = scale * (scaled - x * scale**2 * (scaled * x).mean(-1, keepdims=True))
-    return grad_x, (grad * x * scale).sum(0)
 
 
 def test_torch_is_absent():
@@ -98,69 +79,6 @@ def test_shapes_and_dtypes_change_between_calls(mode):
         x, weight = normal(*shape), normal(shape[-1])
         tensors = [ms.Tensor(each).astype(dtype) for each in (x, weight)]
         close(run(mode, forward, *tensors), rms_norm(x, weight), tolerance)
-
-
-class Normed(ms.nn.Cell):
-    def __init__(self):
-        super().__init__()
-        self.dense = ms.nn.Dense(8, 8, weight_init=ms.Tensor(normal(8, 8)), has_bias=False)
-        self.weight = ms.Parameter(ms.Tensor(normal(8)), name="weight")
-
-    def construct(self, x):
-        return library.rms_norm(self.dense(x), self.weight, 0.25)
-
-
-@pytest.mark.parametrize(
-    ("level", "mode"), [("O1", "eager"), ("O2", "eager"), ("O2", "graph"), ("auto", "eager")]
-)
-def test_mixed_precision_trains_a_float32_weight(level, mode):
-    x = normal(4, 8)
-    hidden = x @ normal(8, 8).T
-
-    with graph_mode() if mode == "graph" else contextlib.nullcontext():
-        network = ms.amp.auto_mixed_precision(Normed(), level)
-        weights = [each for each in network.trainable_params() if each.ndim == 1]
-        out, (gradient,) = as_numpy(ms.value_and_grad(network, None, weights)(ms.Tensor(x)))
-
-    assert gradient.dtype == np.float32
-    close(out, rms_norm(hidden, normal(8), 0.25), 1e-2)
-    close(gradient, rms_norm_gradients(hidden, normal(8), 1, 0.25)[1], 1e-2)
-
-
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_a_float16_cell_casts_nothing_behind_the_contracts_back(mode):
-    def calls(x):
-        wide = x.astype(ms.float64)
-        return extras.affine(wide, wide, 0.1), typed.cast(x.astype(ms.float32), ms.float32)
-
-    x = np.float32([1, 2, 3])
-    with graph_mode() if mode == "graph" else contextlib.nullcontext():
-        affine, cast = as_numpy(Network(calls).to_float(ms.float16)(ms.Tensor(x)))
-
-    assert (affine == 0.1 * np.float64(x) + x).all() and (cast == x).all()
-
-
-def test_a_cast_that_could_not_be_prevented_is_an_error(monkeypatch):
-    monkeypatch.setattr(compat, "_precision", None)
-    network = Network(lambda x: extras.aligned_copy(x.astype(ms.float32))).to_float(ms.float16)
-
-    with pytest.raises(RuntimeError, match="has cast an argument since it was checked"):
-        as_numpy(network(ms.ops.ones(3)))
-
-
-def test_the_plan_cache_counts_and_bounds_its_calls():
-    capacity, inputs = opforge.cache_info().capacity, [ms.ops.ones(n) for n in range(1, 5)]
-    _caller.resize_cache(3)
-    try:
-        before = opforge.cache_info()
-        for x in (*inputs, inputs[-1]):
-            as_numpy(library.rms_norm(x, x))
-        after = opforge.cache_info()
-    finally:
-        _caller.resize_cache(capacity)
-
-    # An eager call is looked up when it is made, and again when MindSpore launches it.
-    assert after == (before.hits + 2, before.misses + 8, 3, 3)
 
 
 class OpenRows(ms.nn.Cell):
@@ -353,20 +271,6 @@ def test_a_repeated_call_tells_equal_looking_arguments_apart():
 
 
 @every_mode
-def test_a_missing_or_declining_kernel_raises(mode):
-    def no_kernel(x):
-        return probe.softmax(x)
-
-    def declined(x):
-        return probe.window_sum(x, 13)
-
-    with pytest.raises(opforge.Error, match=r"reference\.torch: is written for PyTorch"):
-        run(mode, no_kernel, normal(30))
-    with pytest.raises(opforge.Error, match=r"vendor\.cpu: does not do windows of 13"):
-        run(mode, declined, normal(30))
-
-
-@every_mode
 def test_a_missing_rule_raises_only_if_its_gradient_is_wanted(mode):
     def forward(x, shift):
         return extras.affine(x, shift, 3.0)
@@ -380,34 +284,6 @@ def test_a_missing_rule_raises_only_if_its_gradient_is_wanted(mode):
         run(mode, ms.grad(forward, 1), x, x)
     with pytest.raises(opforge.Error, match="checked_sqrt has no backward rule for x"):
         run(mode, ms.grad(no_rules), abs(normal(4)))
-
-
-@every_mode
-def test_the_policy_applies(mode):
-    def forward(x):
-        return library.rms_norm(x, x)
-
-    def differentiated(x):
-        return library.rms_norm(x, x)
-
-    x = normal(8)
-    with opforge.policy(deny=["cpu"]), pytest.raises(opforge.Error, match="policy denies cpu"):
-        run(mode, forward, x)
-    close(run(mode, forward, x), rms_norm(x, x))
-    no_backward = opforge.policy(per_op={"rms_norm_backward": ["reference"]})
-    with no_backward, pytest.raises(opforge.Error, match="rms_norm_backward: no implementation"):
-        run(mode, ms.grad(differentiated), x)
-
-
-@compiled_modes
-def test_the_policy_applies_in_a_branch(mode):
-    def branching(x):
-        if x.sum() > 0:
-            return library.rms_norm(x, x)
-        return x
-
-    with opforge.policy(deny=["cpu"]), pytest.raises(opforge.Error, match="policy denies cpu"):
-        run(mode, branching, normal(8))
 
 
 def test_vmap_and_automatic_dynamic_shapes_log_no_error(capfd):
@@ -433,52 +309,6 @@ def test_an_exported_graph_runs_only_where_its_library_is_loaded(tmp_path):
     code = f"import mindspore as ms; print(ms.nn.GraphCell(ms.load({file!r}))(ms.ops.ones(8)))"
     elsewhere = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert elsewhere.returncode == 1 and "comes from another process" in elsewhere.stderr
-
-
-def test_trace_and_which_say_what_runs():
-    x = ms.Tensor(normal(8))
-    with opforge.trace() as calls:
-        ms.grad(library.rms_norm)(x, x)
-    assert [(call.op, call.impl) for call in calls] == [
-        ("rms_norm", "vendor.cpu"),
-        ("rms_norm_backward", "vendor.cpu"),
-    ]
-    choice = opforge.which(library.rms_norm, x, weight=x)
-    assert choice.impl == "vendor.cpu"
-    assert choice.rejected["reference.torch"] == "is written for PyTorch"
-
-
-def test_a_registered_kernel_takes_over_from_the_next_call(tmp_path):
-    own = (TESTS / "projects/probe/src/probe/positives/cpu.cc").read_text()
-    (tmp_path / "negatives.cc").write_text(own.replace("value > 0", "value < 0"))
-    x = ms.Tensor(np.float32([1, -2, 3]))
-    close(as_numpy(probe.positives(x)), [1, 3])
-    opforge.register("probe::positives", "vendor.other", tmp_path / "negatives.cc", platform="cpu")
-    close(as_numpy(probe.positives(x)), [-2])
-
-
-@every_mode
-def test_a_kernel_takes_only_the_calls_that_it_has_parameters_for(mode, tmp_path):
-    (tmp_path / "older.cc").write_text("""
-        #include "op.h"
-        struct Older {
-          Status launch(const Args& args, const Context&) const {
-            for (int i = 0; i < args.x.numel(); ++i) args.out.data<double>()[i] = 7;
-            return ok;
-          }
-        };
-        OPFORGE_KERNEL(Older)
-    """)
-    opforge.register("extras::affine", "vendor.older", tmp_path / "older.cc", platform="cpu")
-    x = np.float64([1, 2])
-
-    def calls(x):
-        return extras.affine(x, x, 3.0), extras.affine(x, x), extras.affine(x, x, 2.0)
-
-    try:
-        close(np.stack(run(mode, calls, x)), [4 * x, [7, 7], 3 * x])
-    finally:
-        registry.additions.pop()
 
 
 @every_mode
