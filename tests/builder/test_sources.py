@@ -27,10 +27,10 @@ CPU, CUDA = platforms.get("cpu"), platforms.get("cuda")
 def split(scaffold):
     """Its kernel gives one() + two(), of which only the second reads a header."""
     files = {
-        "build.toml": 'sources = ["*.cc", "../shared/**/*.cc", "*.cu"]',
+        "build.toml": 'sources = ["*.cc", "../common/**/*.cc", "*.cu"]',
         "one.cc": "int one() { return 1; }",
-        "../shared/deep/one.cc": '#include "two.h"\nint two() { return TWO; }',
-        "../shared/deep/two.h": "#define TWO 20",
+        "../common/deep/one.cc": '#include "two.h"\nint two() { return TWO; }',
+        "../common/deep/two.h": "#define TWO 20",
     }
     write(scaffold / OPERATOR, files)
     return answering(scaffold, "int one(); int two();", "one() + two()")
@@ -58,7 +58,7 @@ def test_an_edit_recompiles_only_what_it_touches(split, compiled):
     assert (answer(split), compiled()) == (21, 3)
     assert (build(split).status, compiled()) == ("cached", 0)
 
-    edit(folder / "../shared/deep/two.h", "20", "30")
+    edit(folder / "../common/deep/two.h", "20", "30")
     assert (answer(split), compiled()) == (31, 1)
 
     write(folder, {"reader.cc": '#include "op.h"\nint size() { return sizeof(Args); }'})
@@ -99,7 +99,7 @@ def test_sources_compile_side_by_side_within_max_jobs(split, tmp_path, monkeypat
 def test_the_errors_of_every_source_are_shown_and_the_rest_is_kept(split, compiled):
     folder = split / OPERATOR
     write(folder, {"one.cc": "int one() { return first; }\nint other() { return second; }"})
-    edit(folder / "../shared/deep/two.h", "20", "third")
+    edit(folder / "../common/deep/two.h", "20", "third")
 
     (failed,) = build_project(open_project(split), ["cpu"])
 
@@ -107,7 +107,7 @@ def test_the_errors_of_every_source_are_shown_and_the_rest_is_kept(split, compil
         f"'{name}' was not declared" in failed.reason for name in ("first", "second", "third")
     )
     assert f"{folder}/one.cc:2:" in failed.reason and compiled() == 3
-    write(folder, {"one.cc": "int one() { return 1; }", "../shared/deep/two.h": "#define TWO 2"})
+    write(folder, {"one.cc": "int one() { return 1; }", "../common/deep/two.h": "#define TWO 2"})
     assert (answer(split), compiled()) == (3, 2)
 
 
@@ -116,7 +116,7 @@ def test_the_errors_of_every_source_are_shown_and_the_rest_is_kept(split, compil
     [
         ("", "add the file that defines it to `sources`"),
         ('sources = ["on.cc"]', "scale_add/on.cc, which names no file"),
-        ('sources = ["../shared/deep/*"]', "two.h is in sources, and is no source file"),
+        ('sources = ["../common/deep/*"]', "two.h is in sources, and is no source file"),
         ("[cpu_fast]", "'cpu_fast' is not a key"),
     ],
 )
@@ -236,7 +236,7 @@ def test_a_kernel_for_one_gpu_leaves_the_others_to_the_general_one(scaffold):
 
 def test_the_manuals_settings_are_valid(scaffold):
     *_, sources, hopper = blocks("docs/building.md", "toml")
-    files = ["tiling.cc", "../shared/a.cu", "instances/half/b.cu"]
+    files = ["tiling.cc", "../common/a.cu", "instances/half/b.cu"]
     write(scaffold / OPERATOR, dict.fromkeys(files, ""))
     write(scaffold / OPERATOR, {"build.toml": sources + hopper, "cuda_hopper.cu": "OPFORGE_KERNEL"})
     folder = open_project(scaffold).operator("scale_add")
