@@ -50,13 +50,11 @@ class Int8Copies:
             require_kernel("decode_linear", self._probe_of(first.shape[1]), first)
             self._checked = checked
         parts = self._fingerprints(originals)
-        fingerprint = torch.cat(parts, 1)[0].view(
-            torch.int32
-        )  # As bits, so that NaN equals itself.
+        # As bits, so that NaN equals itself.
+        fingerprint = torch.cat(parts, 1)[0].view(torch.int32)
         if len(self._fingerprint) and not torch.equal(fingerprint, self._fingerprint):
-            changed = (
-                (fingerprint != self._fingerprint).cpu().split([part.numel() for part in parts])
-            )
+            sizes = [part.numel() for part in parts]
+            changed = (fingerprint != self._fingerprint).cpu().split(sizes)
             self._copies = [
                 None if rows.any() else copy
                 for rows, copy in zip(changed, self._copies, strict=True)
