@@ -5,11 +5,12 @@ import torch
 
 import opforge
 from opforge import platforms
+from opforge.project.kernels import REFERENCE
 from opforge.quality.results import Result
 from opforge.quality.subject import subjects
 from opforge.quality.verify import verify
 from opforge.runtime import _caller
-from opforge.runtime.implementations import REFERENCE, Native
+from opforge.runtime.implementations import Native
 from support.library import LIBRARY
 from support.npu import offered
 

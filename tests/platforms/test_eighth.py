@@ -71,3 +71,35 @@ def test_a_broken_package_costs_only_its_own_platform(tmp_path):
         assert expected in reason
     assert refused.returncode == 1
     assert "No module named 'acme_driver'" in refused.stderr
+
+
+def test_a_platform_need_not_know_pytorch(tmp_path):
+    module = """
+        from opforge.platforms import Platform
+
+        class Acme(Platform):
+            name, sources, dlpack_device = "acme", ("acme.cc",), 12
+            toolchain = compile_command = None
+    """
+    code = """
+        from opforge import platforms
+
+        acme = platforms.get("acme")
+        print(acme.torch_device, acme.torch_package, acme.drives(None))
+    """
+
+    assert python(code, env=install(tmp_path, module)).stdout == "None None False\n"
+
+
+def test_reading_the_released_hooks_neither_imports_pytorch_nor_misses_its_import():
+    code = """
+        import sys
+        import opforge.ops
+        from opforge.platforms.ascend import Ascend
+
+        print(Ascend.torch_device, Ascend().torch_package, "torch" in sys.modules)
+        import torch
+        print(hasattr(torch.ops.opforge, "rms_norm"))
+    """
+
+    assert python(code).stdout == "npu torch_npu False\nTrue\n"

@@ -98,8 +98,8 @@ class _Checkup:
         driven = torch is not None and self._try(lambda: platform.drives(torch))
         survey = self.survey._replace(devices=self.devices or (), torch=torch if driven else None)
         own = self._try(lambda: list(platform.findings(survey))) or []
-        lacking = self._torch_gap(survey, versions) if torch and survey.devices else ()
-        findings = [*sorted(set(self.failures)), *self._sdk_gaps(survey), *lacking, *own]
+        theirs = self._try(lambda: list(doctor_frameworks.findings(platform, survey, versions)))
+        findings = [*sorted(set(self.failures)), *self._sdk_gaps(survey), *own, *(theirs or ())]
         return PlatformReport(platform.name, survey, findings, self.why_no_toolchain)
 
     def _toolchain(self) -> platforms.Toolchain | None:
@@ -136,13 +136,3 @@ class _Checkup:
                 f"there is an SDK at {survey.home} but no device, so its kernels cannot run here",
                 "to run them, install the driver or pass the device into this container",
             )
-
-    def _torch_gap(self, survey: Survey, versions: Mapping[str, str]) -> Iterator[Finding]:
-        port = self.platform.torch_package
-        if port and port not in versions and "mindspore" not in versions:
-            summary = f"PyTorch cannot use these devices without {port}"
-            yield Finding("warning", "torch-lacks-device", summary, f"install {port}")
-        elif survey.torch is None:
-            summary = f"PyTorch {versions['torch']} was not built for these devices"
-            fix = f"install a PyTorch for {self.platform.name}"
-            yield Finding("warning", "torch-lacks-device", summary, fix)

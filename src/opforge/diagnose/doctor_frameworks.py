@@ -7,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from opforge import platforms
-from opforge.platforms import Finding, system
+from opforge.platforms import Finding, Platform, Survey, system
+from opforge.platforms.cuda import Cuda
+from opforge.platforms.rocm import Rocm
 from opforge.platforms.tools import release
 
 FIRST_TORCH = (2, 9)
@@ -61,3 +63,52 @@ def conflicts(versions: Mapping[str, str]) -> Iterator[Finding]:
             summary = f"{name} {port} was made for another release than PyTorch {torch}"
             fix = f"install the {name} that the vendor made for this PyTorch"
             yield Finding("warning", "torch-port-mismatch", summary, fix)
+
+
+def findings(platform: Platform, survey: Survey, versions: Mapping[str, str]) -> Iterator[Finding]:
+    """Where the installed PyTorch does not suit one platform."""
+    if survey.devices and "torch" in versions:
+        port = platform.torch_package
+        if port and port not in versions and "mindspore" not in versions:
+            summary = f"PyTorch cannot use these devices without {port}"
+            yield Finding("warning", "torch-lacks-device", summary, f"install {port}")
+        elif survey.torch is None:
+            summary = f"PyTorch {versions['torch']} was not built for these devices"
+            fix = f"install a PyTorch for {platform.name}"
+            yield Finding("warning", "torch-lacks-device", summary, fix)
+    if survey.torch and isinstance(platform, Cuda):
+        yield from _against_cuda(platform, survey, survey.torch.version.cuda)
+    if survey.torch and isinstance(platform, Rocm):
+        yield from _against_rocm(survey, survey.torch.version.hip)
+
+
+def _against_cuda(cuda: Cuda, survey: Survey, theirs: str | None) -> Iterator[Finding]:
+    ours = survey.version if survey.toolchain else None
+    if ours and theirs and release(ours)[:2] != release(theirs)[:2]:
+        summary = f"nvcc is {ours}, and PyTorch was built with CUDA {theirs}"
+        if release(ours)[:1] == release(theirs)[:1]:
+            fix = "nothing: releases with one major version work together"
+            yield Finding("note", "cuda-version-mismatch", summary, fix)
+        else:
+            yield Finding(
+                "warning",
+                "cuda-version-mismatch",
+                f"{summary}; kernels that link CUDA's libraries, and PyTorch's extensions, need"
+                " the same major version",
+                f"point CUDA_HOME at CUDA {theirs}",
+            )
+    for finding in cuda.against_driver("PyTorch's CUDA", theirs, survey.devices):
+        yield finding._replace(severity="warning")
+
+
+def _against_rocm(survey: Survey, theirs: str | None) -> Iterator[Finding]:
+    # ROCm's own number left HIP's behind at 10, and the runtime's soname follows HIP's.
+    ours = survey.home and system.search(survey.home / "share/hip/version", r"MAJOR=(\d+)")
+    if theirs and ours and release(theirs)[:1] != release(ours):
+        yield Finding(
+            "error",
+            "rocm-version-mismatch",
+            f"ROCm {survey.version} has HIP {ours}, and PyTorch was built with HIP {theirs};"
+            " kernels would load a second runtime, which does not know PyTorch's streams",
+            f"point ROCM_HOME at a ROCm with HIP {release(theirs)[0]}",
+        )

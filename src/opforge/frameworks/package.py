@@ -96,7 +96,8 @@ class _Exports:
 
     def _bind_unless_importing(self) -> None:
         """If our own adapter is what imports PyTorch, it is only half there."""
-        if f"{__package__}.torch" not in sys.modules:
+        adapter = f"{__package__}.torch."  # Of its modules, only ports imports no PyTorch.
+        if {name for name in [*sys.modules] if name.startswith(adapter)} <= {f"{adapter}ports"}:
             self._bind_all()
 
     def _names(self) -> list[str]:

@@ -5,15 +5,8 @@ import threading
 from opforge.errors import Error, suggestion
 from opforge.platforms import installed
 from opforge.platforms.ascend import Ascend
-from opforge.platforms.base import (
-    Device,
-    Environment,
-    Finding,
-    Platform,
-    Survey,
-    Toolchain,
-    TorchDevice,
-)
+from opforge.platforms.base import Device, Environment, Finding, Platform, Toolchain
+from opforge.platforms.compat import Survey, TorchDevice
 from opforge.platforms.cpu import Cpu
 from opforge.platforms.cuda import Cuda
 from opforge.platforms.kunlunxin import Kunlunxin

@@ -8,15 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opforge.platforms import system
-from opforge.platforms.base import (
-    COMPILE_FLAGS,
-    TRACE,
-    Device,
-    Environment,
-    Finding,
-    Survey,
-    Toolchain,
-)
+from opforge.platforms.base import COMPILE_FLAGS, TRACE, Device, Environment, Finding, Toolchain
+from opforge.platforms.compat import Survey
 from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import release
 
@@ -45,8 +38,6 @@ _TBE = "opp/built-in/op_impl/ai_core/tbe"
 class Ascend(SdkPlatform):
     name = "ascend"
     sources = ("ascend.asc", "ascend.cc")
-    torch_device = "npu"
-    torch_package = "torch_npu"
     dlpack_device = 12
     sdk = "CANN toolkit"
     home_variables = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
@@ -157,7 +148,7 @@ class Ascend(SdkPlatform):
                 "warning",
                 "cann-too-old",
                 f"CANN {survey.version} cannot compile an ascend.asc; an ascend.cc is unaffected",
-                "install CANN 8.5 or newer, with the torch_npu that Huawei pairs with it",
+                "install CANN 8.5 or newer, with the framework's port that Huawei pairs with it",
             )
         lacks = [] if os.environ.get("ASCEND_OPP_PATH") else ["ASCEND_OPP_PATH is not set"]
         searched = map(os.path.realpath, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))

@@ -2,12 +2,13 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from opforge.errors import Unavailable
+from opforge.platforms.compat import Hooks, Survey
 from opforge.platforms.tools import QUICK_S, ToolFailure
 
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden")
@@ -22,23 +23,6 @@ class Toolchain:
     """The command that compiles this platform's sources."""
     host_compiler: tuple[str, ...]
     home: Path | None = None
-
-
-@dataclass(frozen=True)
-class TorchDevice:
-    """How to work with one of PyTorch's devices. The functions run on every call."""
-
-    arch: str | None = None
-    stream: Callable[[int], int] | None = None
-    """Gives the raw handle of a device index's current stream."""
-    capturing: Callable[[], bool] | None = None
-    """Whether the current stream is being captured into a graph."""
-    current_index: Callable[[], int] | None = None
-    """The index of the current device. None where there is only one."""
-    empty_strided: Callable[..., Any] | None = None
-    """A quicker torch.empty_strided(shape, strides, dtype) for the current device."""
-    private_format: Callable[[Any], str | None] | None = None
-    """Names a tensor's layout if its strides do not describe it. Kernels decline such a tensor."""
 
 
 class Device(NamedTuple):
@@ -68,17 +52,6 @@ class Sanitizer(NamedTuple):
     In these and the launcher, {log} stands for the file that findings go to."""
 
 
-class Survey(NamedTuple):
-    """What doctor found of one platform."""
-
-    home: Path | None = None
-    version: str | None = None
-    toolchain: Toolchain | None = None
-    devices: Sequence[Device] = ()
-    torch: Any = None
-    """PyTorch's `__version__` and `version`, read from its files, if it drives this platform."""
-
-
 class Finding(NamedTuple):
     severity: Literal["error", "warning", "note"]
     """An error means that the platform's kernels cannot be built or run here."""
@@ -87,15 +60,12 @@ class Finding(NamedTuple):
     fix: str
 
 
-class Platform(ABC):
+class Platform(Hooks, ABC):
     """Only the abstract methods are needed to build and call kernels."""
 
     name: str
     sources: tuple[str, ...]
     """The file names that hold this platform's kernel; the first one present is built."""
-    torch_device: str
-    torch_package: str | None = None
-    """The package that adds that device, where PyTorch itself lacks it."""
     dlpack_device: int
     sdk: str = ""
     """The SDK's name, as messages give it. Empty if the platform has none."""
@@ -156,27 +126,6 @@ class Platform(ABC):
     def has_machine_code(self, built: Sequence[str], device_arch: str) -> bool:
         """The same, without counting code that the driver would have to compile first."""
         return self.runs_on(built, device_arch)
-
-    def recognises(self, torch: Any) -> bool:
-        """Whether this build of PyTorch bears the platform's marks. Reads only versions."""
-        return True
-
-    def drives(self, torch: Any) -> bool:
-        """Whether this build of PyTorch means this platform, and no other, by `torch_device`.
-
-        An imitation bears its original's marks too, and is listed after it. So the last one wins.
-        """
-        from opforge.platforms import known
-
-        rivals = [each for each in known().values() if each.torch_device == self.torch_device]
-        later = rivals[rivals.index(self) + 1 :] if self in rivals else []
-        return self.recognises(torch) and not any(each.recognises(torch) for each in later)
-
-    def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
-        """A platform from another package overrides this to give its streams."""
-        from opforge.frameworks.torch.access import open_built_in
-
-        return open_built_in(self, torch, index)
 
     def home(self, environ: Mapping[str, str] = os.environ) -> Path | None:
         """The SDK's folder, which may hold no compiler. Raises Unavailable for a wrong setting."""

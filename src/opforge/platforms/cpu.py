@@ -7,15 +7,8 @@ from pathlib import Path
 
 from opforge.errors import Unavailable
 from opforge.platforms import system
-from opforge.platforms.base import (
-    COMPILE_FLAGS,
-    Device,
-    Finding,
-    Platform,
-    Sanitizer,
-    Survey,
-    Toolchain,
-)
+from opforge.platforms.base import COMPILE_FLAGS, Device, Finding, Platform, Sanitizer, Toolchain
+from opforge.platforms.compat import Survey
 from opforge.platforms.tools import QUICK_S, host_compiler, host_release, release, run
 
 _FIRST_WITH_CXX17 = {"gcc": 7, "clang": 5}
@@ -26,7 +19,6 @@ _C_DRIVER = re.compile(r"(.+-)?(cc|gcc|clang)(-[\d.]+)?")
 class Cpu(Platform):
     name = "cpu"
     sources = ("cpu.cc",)
-    torch_device = "cpu"
     dlpack_device = 1
     job_memory_bytes = 512 << 20
 

@@ -7,11 +7,11 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.errors import Unavailable
 from opforge.platforms import imitators, system
-from opforge.platforms.base import Device, Finding, Sanitizer, Survey, Toolchain
+from opforge.platforms.base import Device, Finding, Sanitizer, Toolchain
+from opforge.platforms.compat import Survey
 from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, ToolFailure, banner, host_release, release
 
@@ -44,7 +44,6 @@ _LAST_GCC = {(11, 0): 9, (11, 3): 10, (11, 8): 11, (12, 3): 12, (12, 6): 13, (12
 class Cuda(SdkPlatform):
     name = "cuda"
     sources = ("cuda.cu", "gpu.cu")
-    torch_device = "cuda"
     dlpack_device = 2
     compiler_variables = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
     compiler_parts = (
@@ -144,7 +143,7 @@ class Cuda(SdkPlatform):
         return Sanitizer(("-lineinfo",), launcher=(tool, "--launch-timeout=0", *options, *report))
 
     def parse_arch(self, text: str) -> str | None:
-        # TORCH_CUDA_ARCH_LIST's +PTX asks for what the newest gets anyway.
+        # 9.0+PTX asks for what the newest gets anyway.
         match = re.fullmatch(_ARCH, text.strip().lower().removesuffix("+ptx"))
         return f"sm_{''.join(match.groups())}" if match else None
 
@@ -180,9 +179,6 @@ class Cuda(SdkPlatform):
                 devices.append(Device(name, arch, driver))
         return devices
 
-    def recognises(self, torch: Any) -> bool:
-        return torch.version.cuda is not None and not imitators.behind(torch, "nvidiactl")
-
     def why_driver_refuses(self, toolkit: str) -> str | None:
         if (driver := _drivers_cuda()) is None:
             return _NO_DRIVER
@@ -208,27 +204,22 @@ class Cuda(SdkPlatform):
 
     def findings(self, survey: Survey) -> Iterator[Finding]:
         yield from super().findings(survey)
-        theirs = survey.torch.version.cuda if survey.torch else None
         if survey.version and survey.toolchain:
-            yield from _against_torch(survey.version, theirs)
             yield from _against_host_compiler(survey.version, survey.toolchain)
             yield from _against_devices(survey.version, survey.devices)
-        if driver := next((device.driver for device in survey.devices if device.driver), None):
-            yield from self._against_driver(driver, survey.version, theirs)
+        yield from self.against_driver("nvcc", survey.version, survey.devices)
 
-    def _against_driver(
-        self, driver: str, ours: str | None, theirs: str | None
+    def against_driver(
+        self, user: str, version: str | None, devices: Sequence[Device]
     ) -> Iterator[Finding]:
-        for version, user in ((ours, "nvcc"), (theirs, "PyTorch's CUDA")):
-            major = release(version)[0] if release(version) else 0
-            first = _FIRST_DRIVER.get(major, 0)
-            if release(driver)[0] < first and self._driver_runs() < major:
-                yield Finding(
-                    "error" if user == "nvcc" else "warning",
-                    "driver-too-old",
-                    f"the driver, {driver}, is too old for {user} {version}",
-                    f"install driver {first} or newer, or use a CUDA older than {major}",
-                )
+        """An error if the devices' driver is too old for something made with this CUDA."""
+        driver = next((device.driver for device in devices if device.driver), None)
+        major = release(version)[0] if release(version) else 0
+        first = _FIRST_DRIVER.get(major, 0)
+        if driver and release(driver)[0] < first and self._driver_runs() < major:
+            summary = f"the driver, {driver}, is too old for {user} {version}"
+            fix = f"install driver {first} or newer, or use a CUDA older than {major}"
+            yield Finding("error", "driver-too-old", summary, fix)
 
     def _driver_runs(self) -> int:
         """The newest major release, which a forward-compatibility package raises."""
@@ -257,22 +248,6 @@ def _capability(arch: str) -> int:
 def _age(arch: str) -> tuple[int, bool]:
     """sm_90 counts as newer than sm_90a, since only its PTX runs on later GPUs."""
     return _capability(arch), arch[-1].isdigit()
-
-
-def _against_torch(ours: str, theirs: str | None) -> Iterator[Finding]:
-    if theirs and release(ours)[:2] != release(theirs)[:2]:
-        summary = f"nvcc is {ours}, and PyTorch was built with CUDA {theirs}"
-        if release(ours)[:1] == release(theirs)[:1]:
-            fix = "nothing: releases with one major version work together"
-            yield Finding("note", "cuda-version-mismatch", summary, fix)
-        else:
-            yield Finding(
-                "warning",
-                "cuda-version-mismatch",
-                f"{summary}; kernels that link CUDA's libraries, and PyTorch's extensions, need"
-                " the same major version",
-                f"point CUDA_HOME at CUDA {theirs}",
-            )
 
 
 def _against_host_compiler(version: str, toolchain: Toolchain) -> Iterator[Finding]:

@@ -1,8 +1,6 @@
-"""Stacks that answer to CUDA's or ROCm's names: their variables, compilers and torch.cuda."""
+"""Stacks that answer to CUDA's or ROCm's names: their variables, compilers and devices."""
 
-import re
 from pathlib import Path
-from typing import Any
 
 from opforge.platforms import system
 
@@ -13,8 +11,6 @@ _SDK_MARKS = {
     "Iluvatar's SDK": ("release-corex.txt",),
     "KunlunXin's SDK": ("so/libxpurt.so", "xre/so/libxpurt.so"),
 }
-_TORCH_MARKS = r"\+.*(corex|das|dtk|ppu|gcu|metax|maca)"
-"""In the local part of PyTorch's version."""
 _NODES = ("mkfd", "itrctl", "alixpu", "gcuctl", "mxcd", "xpuctrl")
 
 
@@ -29,9 +25,7 @@ def owner_of(home: Path) -> str | None:
     return None
 
 
-def behind(torch: Any, own_node: str | None = None) -> bool:
-    """Whether an imitator's hardware is behind this PyTorch, rather than the one with the node."""
-    if re.search(_TORCH_MARKS, str(torch.__version__)):
-        return True
+def has_device(own_node: str | None = None) -> bool:
+    """Whether an imitator's hardware is here, and not the one that has this node under /dev."""
     dev = system.path("/dev")
     return not (own_node and system.holds(dev, own_node)) and system.holds(dev, *_NODES)

@@ -56,7 +56,7 @@ def _load(entry: "EntryPoint") -> Platform:
     platform = loaded() if isinstance(loaded, type) else loaded
     if not isinstance(platform, Platform):
         raise TypeError("it is not a subclass of opforge.platforms.Platform")
-    for attribute in ("name", "sources", "torch_device", "dlpack_device"):
+    for attribute in ("name", "sources", "dlpack_device"):
         getattr(platform, attribute)
     if platform.name != entry.name or not re.fullmatch(r"[a-z][a-z0-9_]*", entry.name):
         raise ValueError(f"its name, {platform.name!r}, must be its entry point's, in lower case")

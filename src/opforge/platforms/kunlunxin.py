@@ -1,12 +1,9 @@
 """KunlunXin's XPUs. They share that name, and xpu-smi's, with Intel's GPUs, and nothing else."""
 
-import importlib.util
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.errors import Unavailable
 from opforge.platforms import system
@@ -15,13 +12,11 @@ from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, host_compiler
 
 _CHIPS = {"P800": "xpu3", "R200": "xpu2", "R300": "xpu2", "K200": "xpu1"}
-_TORCH_PORT = "torch_xmlir"
 
 
 class Kunlunxin(SdkPlatform):
     name = "kunlunxin"
     sources = ("kunlunxin.xpu",)
-    torch_device = "cuda"
     dlpack_device = 2
     sdk = "KunlunXin SDK"
     home_variables = ("XPU_HOME", "KUNLUN_HOME")
@@ -98,10 +93,6 @@ class Kunlunxin(SdkPlatform):
         # Some releases give the model after the colon, and others the PCI address.
         models = re.findall(r"^XPU \d+: *([A-Z]\d+)?", report, re.MULTILINE)
         return [Device(model or "KunlunXin XPU", _CHIPS.get(model)) for model in models]
-
-    def recognises(self, torch: Any) -> bool:
-        """Its PyTorch is NVIDIA's build, with a package that takes over torch.cuda."""
-        return _TORCH_PORT in sys.modules or importlib.util.find_spec(_TORCH_PORT) is not None
 
     def environment(self, environ: Mapping[str, str]) -> Environment:
         parts = self._parts(environ)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.platforms import system
 from opforge.platforms.base import COMPILE_FLAGS, Device, Toolchain
@@ -13,7 +12,6 @@ from opforge.platforms.sdk import SdkPlatform
 class Metax(SdkPlatform):
     name = "metax"
     sources = ("metax.maca", "gpu.cu")
-    torch_device = "cuda"
     dlpack_device = 2
     sdk = "MACA SDK"
     home_variables = ("MACA_PATH", "MACA_HOME", "MACA_ROOT")
@@ -45,12 +43,8 @@ class Metax(SdkPlatform):
         return match[0] if match else None
 
     def read_devices(self, report: str) -> list[Device]:
-        # Boards named C600 come from two families, so only PyTorch can tell theirs.
+        # Boards named C600 come from two families, so only a framework can tell theirs.
         return [
             Device(model, "xcore1000" if re.search("C5[05]0", model) else None)
             for model in re.findall(r"^GPU[# ]\d+:? +(\S+)", report, re.MULTILINE)
         ]
-
-    def recognises(self, torch: Any) -> bool:
-        marked = getattr(torch.version, "maca", None) is not None
-        return marked or "+metax" in str(torch.__version__)

@@ -14,8 +14,6 @@ _MODELS = {"MTT S80": "mp_21", "MTT S3000": "mp_21", "MTT S4000": "mp_22", "MTT 
 class Musa(SdkPlatform):
     name = "musa"
     sources = ("musa.mu", "gpu.cu")
-    torch_device = "musa"
-    torch_package = "torch_musa"
     dlpack_device = 12
     sdk = "MUSA toolkit"
     home_variables = ("MUSA_HOME", "MUSA_PATH", "MUSA_ROOT")

@@ -4,10 +4,9 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from opforge.platforms import imitators, system
-from opforge.platforms.base import COMPILE_FLAGS, Device, Finding, Survey, Toolchain
+from opforge.platforms.base import COMPILE_FLAGS, Device, Toolchain
 from opforge.platforms.sdk import SdkPlatform
 from opforge.platforms.tools import QUICK_S, release
 
@@ -26,7 +25,6 @@ _GENERIC = {
 class Rocm(SdkPlatform):
     name = "rocm"
     sources = ("rocm.hip", "gpu.cu")
-    torch_device = "cuda"
     dlpack_device = 10
     compiler_variables = ("HIPCC_COMPILE_FLAGS_APPEND", "HIP_DEVICE_LIB_PATH", "HIP_PATH")
     compiler_parts = tuple(f"llvm/bin/{name}" for name in ("clang", "clang++", "lld"))
@@ -90,23 +88,6 @@ class Rocm(SdkPlatform):
         agent = r"^ +Name: +(gfx\w+).*\n.*\n +Marketing Name: *(.*)\n +Vendor Name: +AMD"
         found = re.findall(agent, report, re.MULTILINE)
         return [Device(name.strip() or "AMD GPU", arch) for arch, name in found]
-
-    def recognises(self, torch: Any) -> bool:
-        return getattr(torch.version, "hip", None) is not None and not imitators.behind(torch)
-
-    def findings(self, survey: Survey) -> Iterator[Finding]:
-        yield from super().findings(survey)
-        theirs = survey.torch.version.hip if survey.torch else None
-        # ROCm's own number left HIP's behind at 10, and the runtime's soname follows HIP's.
-        ours = survey.home and system.search(survey.home / "share/hip/version", r"MAJOR=(\d+)")
-        if theirs and ours and release(theirs)[:1] != release(ours):
-            yield Finding(
-                "error",
-                "rocm-version-mismatch",
-                f"ROCm {survey.version} has HIP {ours}, and PyTorch was built with HIP {theirs};"
-                " kernels would load a second runtime, which does not know PyTorch's streams",
-                f"point ROCM_HOME at a ROCm with HIP {release(theirs)[0]}",
-            )
 
 
 def _fits(target: str, device: str) -> bool:

@@ -7,14 +7,8 @@ from pathlib import Path
 
 from opforge.errors import Error, Unavailable
 from opforge.platforms import system
-from opforge.platforms.base import (
-    Device,
-    Environment,
-    Finding,
-    Platform,
-    Survey,
-    Toolchain,
-)
+from opforge.platforms.base import Device, Environment, Finding, Platform, Toolchain
+from opforge.platforms.compat import Survey
 from opforge.platforms.tools import QUICK_S, host_compiler, run
 
 

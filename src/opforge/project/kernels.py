@@ -1,9 +1,9 @@
-"""Tells which files of an operator's folder are kernels."""
+"""Tells which files of an operator's folder are kernels, and which are Python implementations."""
 
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from opforge import platforms
@@ -11,6 +11,10 @@ from opforge.errors import Error
 from opforge.platforms import Platform
 
 CXX_SUFFIXES = (".cc", ".cpp", ".cxx")
+
+PYTHON_PACKAGE, PYTHON_FRAMEWORK = "torch", "PyTorch"
+"""What an operator's Python implementations are written with."""
+REFERENCE, TRITON = "reference.torch", "portable.triton"
 
 
 def kernel_files(folder: Path, platform: Platform) -> dict[str, Path]:
@@ -27,6 +31,19 @@ def kernel_files(folder: Path, platform: Platform) -> dict[str, Path]:
         for match in filter(None, map(pattern.fullmatch, present)):
             further.setdefault(platform.name + match[1].lower(), folder / match[0])
     return dict(sorted(further.items())) | ({platform.name: plain} if plain else {})
+
+
+def python_files(folder: Path) -> Iterator[tuple[str, Path]]:
+    """Each with its id, in the order in which they are tried: vendor_NAME.py is `vendor.NAME`."""
+    names = sorted(os.listdir(folder))
+    for kind in ("vendor", "portable"):
+        if kind == "portable" and "portable.py" in names:
+            yield TRITON, folder / "portable.py"
+        for name in names:
+            if name.startswith(f"{kind}_") and name.endswith(".py"):
+                yield name[:-3].replace("_", ".", 1).lower(), folder / name
+    if "reference.py" in names:
+        yield REFERENCE, folder / "reference.py"
 
 
 def _spellings(name: str) -> list[str]:

@@ -9,13 +9,14 @@ from opforge.contract import complex128, float64
 from opforge.contract.accuracy import Check
 from opforge.errors import Error
 from opforge.frameworks.torch.devices import place_of
+from opforge.project.kernels import REFERENCE
 from opforge.quality.cases import CPU, has_float64, make_cases, read_samples
 from opforge.quality.results import CONTRACT, DeviceLost, Result, Step, Watcher
 from opforge.quality.subject import Subject
 from opforge.quality.trial import Declined, Trial, Wrong, layouts_for
 from opforge.quality.variants import Variants, broadcast
 from opforge.runtime import scope
-from opforge.runtime.implementations import REFERENCE, Implementation, Native
+from opforge.runtime.implementations import Implementation, Native
 
 _BACKWARD_LAYOUTS = ("contiguous", "rows permuted", "channels last")
 

@@ -113,7 +113,7 @@ def gate(
     grad_enabled: Callable[[], bool],
     /,
 ) -> Gate:
-    """PyTorch's front end. A call goes to the site, or else to one of two functions.
+    """A front end's fast path. A call goes to the site, or else to one of two functions.
 
     observed: an observer is active, or an argument is not plainly of its kind. An observer is a
         function, or a module's variables, the name of one, and the object that it is when idle.

@@ -13,21 +13,13 @@ from opforge import platforms
 from opforge.errors import Error, Unavailable
 from opforge.platforms import Platform
 from opforge.platforms.tools import release
+from opforge.project.kernels import PYTHON_FRAMEWORK, PYTHON_PACKAGE, python_files
 from opforge.project.model import LIBRARY_ROOT, OperatorFolder
 from opforge.runtime import growth, libraries, plugin_sources
-from opforge.runtime.adapter import (
-    Call,
-    Device,
-    FunctionPlan,
-    Planned,
-    Prepared,
-)
+from opforge.runtime.adapter import Call, Device, FunctionPlan, Planned, Prepared
 from opforge.runtime.declarations import Declarations, missing_package, read_declarations
 from opforge.runtime.kernel import Kernel, load_kernel
 from opforge.runtime.plans import make_plan
-
-REFERENCE = "reference.torch"
-TRITON = "portable.triton"
 
 
 class Implementation(ABC):
@@ -123,7 +115,7 @@ class Native(Implementation):
 class Python(Implementation):
     """A file, or any object, with `launch` or a function named after the operator."""
 
-    _needs: tuple[str, ...] = ("torch",)
+    _needs: tuple[str, ...] = ()
 
     def __init__(self, folder: OperatorFolder, identifier: str, source: Path | object) -> None:
         super().__init__(folder, identifier)
@@ -173,8 +165,8 @@ class Python(Implementation):
         return [platforms.get(name).name for name in ([names] if isinstance(names, str) else names)]
 
     def why_not_on(self, device: Device) -> str | None:
-        if device.framework != "torch":
-            return "is written for PyTorch"
+        if device.framework != PYTHON_PACKAGE:
+            return f"is written for {PYTHON_FRAMEWORK}"
         return super().why_not_on(device)
 
     def why_unavailable(self) -> str | None:
@@ -182,7 +174,7 @@ class Python(Implementation):
 
     @cached_property
     def _absence(self) -> str | None:
-        return missing_package(*self._needs, *self._declared.packages)
+        return missing_package(PYTHON_PACKAGE, *self._needs, *self._declared.packages)
 
     def prepare(self, call: Call) -> Prepared | str:
         if self._absence:
@@ -219,7 +211,7 @@ class Python(Implementation):
 
 
 class Triton(Python):
-    _needs = ("torch", "triton")
+    _needs = ("triton",)
 
     def why_not_on(self, device: Device) -> str | None:
         if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
@@ -246,13 +238,6 @@ def own_implementations(folder: OperatorFolder) -> Iterator[Implementation]:
     for platform in platforms.known().values():
         for kernel in libraries.kernel_names(folder, platform):
             yield Native(folder, f"vendor.{kernel}", platform)
-    names = sorted(os.listdir(folder.path))
-    for kind in ("vendor", "portable"):
-        if kind == "portable" and "portable.py" in names:
-            made = LibraryTriton if folder.project.root == LIBRARY_ROOT else Triton
-            yield made(folder, TRITON, folder.path / "portable.py")
-        for name in names:
-            if name.startswith(f"{kind}_") and name.endswith(".py"):
-                yield Python(folder, name[:-3].replace("_", ".", 1).lower(), folder.path / name)
-    if "reference.py" in names:
-        yield Python(folder, REFERENCE, folder.path / "reference.py")
+    triton = LibraryTriton if folder.project.root == LIBRARY_ROOT else Triton
+    for identifier, path in python_files(folder.path):
+        yield (triton if path.name == "portable.py" else Python)(folder, identifier, path)

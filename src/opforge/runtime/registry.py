@@ -11,16 +11,10 @@ from typing import Any, NamedTuple
 from opforge import platforms
 from opforge.contract import Contract
 from opforge.errors import Error, suggestion
+from opforge.project.kernels import REFERENCE, TRITON
 from opforge.project.model import OperatorFolder, Project, open_library
 from opforge.runtime import _caller
-from opforge.runtime.implementations import (
-    REFERENCE,
-    TRITON,
-    Implementation,
-    Native,
-    Python,
-    own_implementations,
-)
+from opforge.runtime.implementations import Implementation, Native, Python, own_implementations
 
 
 class Addition(NamedTuple):

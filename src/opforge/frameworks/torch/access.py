@@ -7,7 +7,7 @@ from typing import Any
 
 from opforge.frameworks.torch import compat
 from opforge.platforms.ascend import Ascend, arch_of_chip
-from opforge.platforms.base import Platform, TorchDevice
+from opforge.platforms.compat import TorchDevice
 from opforge.platforms.cpu import Cpu
 from opforge.platforms.cuda import Cuda
 from opforge.platforms.kunlunxin import Kunlunxin
@@ -29,7 +29,7 @@ _PRIVATE_NPU_FORMATS = {3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ"}
 
 
 @functools.singledispatch
-def open_built_in(platform: Platform, torch: Any, index: int) -> TorchDevice:
+def open_built_in(platform: object, torch: Any, index: int) -> TorchDevice:
     return TorchDevice()
 
 

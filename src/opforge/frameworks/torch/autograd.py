@@ -17,8 +17,8 @@ from opforge.errors import Error
 from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.runners import as_result
 from opforge.frameworks.torch.state import snapshot
+from opforge.project.kernels import REFERENCE
 from opforge.runtime import scope
-from opforge.runtime.implementations import REFERENCE
 from opforge.runtime.registry import Operator
 
 _GAP = object()
