@@ -26,7 +26,7 @@ def test_each_kind_is_one_cause_with_whole_lines_as_evidence(report):
 
 
 def test_public_reports_get_their_first_cause_unless_marked_as_missed():
-    batches = [*reports("batch-*.txt"), *reports("development.txt")]
+    batches = [*reports("batch-*.txt"), *reports("development*.txt")]
     assert len(batches) > 150
     wrong = [each.source for each in batches if kinds(each.log)[:1] != [each.kind]]
     assert wrong == [each.source for each in batches if each.missed]

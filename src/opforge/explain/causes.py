@@ -120,7 +120,7 @@ class Causes:
                 self._warning = Group.starting_with(diagnostic, match).add(diagnostic)
             return None
         unmarked = severity is Severity.PLAIN and match is None
-        if unmarked and (self._groups or not diagnostic.last_words):
+        if unmarked and (self._groups or not (diagnostic.complains and diagnostic.fatal)):
             return None
         self._marked |= severity is Severity.ERROR and not diagnostic.line.endswith("not found")
         unit = self._unit(diagnostic)
@@ -210,8 +210,8 @@ class Causes:
 
 def _excerpt(diagnostic: Diagnostic) -> list[str]:
     """The message, the source that it quotes, and the user's line that asked for the template."""
-    if diagnostic.severity is Severity.ECHO or " " not in diagnostic.line:
-        return [*diagnostic.lead_up, diagnostic.line, *diagnostic.body[:3]]  # Alone it says little.
+    if diagnostic.says_little:
+        return [*diagnostic.lead_up, diagnostic.line, *diagnostic.body[:3]]
     asked = [line for place, line in diagnostic.instantiations.items() if not owner(place.file)]
     return [diagnostic.line, *diagnostic.body[:3], *diagnostic.quote, *asked[:1]]
 

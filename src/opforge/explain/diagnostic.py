@@ -11,6 +11,8 @@ from opforge.explain.scan import UV_REASON, Window, of_job
 
 MAX_MESSAGE = 1500
 """Patterns see this many characters of a message."""
+_CLOSING_LINES = 3
+"""A program may print this many lines of advice between its complaint and its end."""
 
 
 class Severity(enum.Enum):
@@ -63,7 +65,17 @@ _GUTTER = re.compile(r"(?:\d+|\+\+\+)? *\|(?![█▏▎▍▌▋▊▉])")
 _CARET = re.compile(r"\|?[ ~]*\^[ ~^]*$")
 _EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
 _QUIET_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z][a-z]\w+(?:: |$)")
-_FAILURE = re.compile(r"(?i)\b(?:fail(?:ed|s)? to|error\b|cannot|could not|unable to|not found)")
+_FAILURE = re.compile(
+    r"(?i)\b(?:fail(?:ed|s)? (?:to|with)|(?<!\d )failed(?::|$)|error\b|cannot|can't|could not"
+    r"|unable to|not (?:found|supported)|undefined|unsupported|(?-i:[A-Z]{3,}_ERROR_))"
+)
+_CARRIES_ON = re.compile(
+    r"(?i)fall(?:ing|s)? ?back|\b(?:skipp|disabl|ignor|continu|default)(?:ing|ed)\b|\boptional"
+    r"|(?:[,;.-] |will )(?:us(?:e|ing)|(?:not )?building|running|installing|compiling)\b"
+    r"|\bwill (?:not )?be\b"
+)
+_FINISHED = re.compile(r"(?i)\b(?:done|finished|complete|success\w*|passed|ok|ready)\b")
+_CRASH = _any(r".{0,200}\(core dumped\)", r"Segmentation fault|Abort(?:ed$| trap)|terminate called")
 _COMPILER_SAYS = re.compile(
     r"(?:\S*[/-])?(?:\w*cc|\w+\+\+|clang|cc1\w*|ld|ptxas|nvlink)\b[^:]{0,40}:"
 )
@@ -120,6 +132,11 @@ _TROUBLE = re.compile(
     r"error|fatal|fail|killed|not\b|n't|\bno\b|\bun|invalid|denied|quota|read-only|memory|mismatch"
     r"|but source was|are incompatible| too (?:old|new)|disk space|[\u4e00-\u9fff]"
 )
+_DEMAND = re.compile(
+    r"(?i)missing|incompatible|outdated|different|ambiguous|none of|no such|out of|signal 9"
+    r"|too (?:many|few|low)|(?:more|greater|less) than|only (?:support|avail)|is required|must be"
+    r"|(?:requires|needs) (?:at least|the|target|.*(?:>=|\d\+|or (?:higher|newer|later|above)))"
+)
 _ERROR = _any(
     r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)"
     r"(?: \w*\d+)? *:",
@@ -129,11 +146,13 @@ _ERROR = _any(
     r".{0,600}: relocation \S+ against",
     r".{0,300}(?:: command not found$|: ERROR: )|(?:/bin/)?sh: \d+: \S+ not found$",
     r".{0,100}(?:\b|::)(?:ERROR|FATAL)(?::| -) |[EF]\d{4} \d\d:|[EF] \S+:\d+\] |E[A-Z]?\d{4,5}: ",
-    r".{0,200}\(core dumped\)|LLVM ERROR: ",
-    r"Segmentation fault|terminate called|Error [a-z]+ing |.{0,300}\SERROR: ",
+    _CRASH.pattern,
+    r"LLVM ERROR: |\S{1,40}: Error (?:#\d|\[)|thread '.{1,60} panicked at ",
+    r"Error [a-z]+ing |.{0,300}\SERROR: ",
     r"what\(\): |(?:[a-z_]\w*\.)+[A-Z][a-z]+[A-Z]\w+: ",
     r"(?:CUDA|Cuda|HIP|cuda|hip) ?(?:[Ee]rror|failure)\b",
 )
+_MARKS = (_ERROR, _EXCEPTION, _LOCATED, _CMAKE)
 _GLUED_ERROR = re.compile(r"(?:nvcc|ptxas) fatal +: ")
 
 
@@ -172,7 +191,8 @@ class Diagnostic:
             return Severity.NONE  # Quoted source.
         if _ERROR.match(head) or _GLUED_ERROR.search(head):
             return Severity.ERROR
-        if _WARNING.match(head) or not _TROUBLE.search(head.lower()) or self._in_cmake_warning:
+        troubled = _TROUBLE.search(head.lower()) or (_DEMAND.search(head) and self._closes)
+        if _WARNING.match(head) or not troubled or self._in_cmake_warning:
             return Severity.WARNING
         return Severity.PLAIN
 
@@ -193,10 +213,22 @@ class Diagnostic:
         """Whether its words say that something failed, whatever its severity."""
         return bool(_FAILURE.search(self._head))
 
+    @cached_property
+    def fatal(self) -> bool:
+        """Whether it is marked as an error, or is a complaint with which the run stops."""
+        if self.severity is not Severity.PLAIN:
+            return self.severity is Severity.ERROR
+        return self._closes and not _CARRIES_ON.search(self.message)
+
     @property
-    def last_words(self) -> bool:
-        """Whether the log ends with this line, and it says that something failed."""
-        return self._window.last and not any(self._after) and self.complains
+    def ends_log(self) -> bool:
+        return self._window.last and not any(self._after)
+
+    @property
+    def says_little(self) -> bool:
+        """Whether it tells that something failed, and the lines before it tell what."""
+        bare = " " not in self.line or (_CRASH.match(self._head) and not self.body)
+        return self.severity is Severity.ECHO or bool(bare)
 
     @property
     def lead_up(self) -> list[str]:
@@ -221,6 +253,8 @@ class Diagnostic:
             return [line.strip() for line in wrapped if _indent(line) == self._indent + 6]
         if self.severity is Severity.ECHO:
             return []
+        if self._head.startswith("terminate called"):
+            return [line.strip() for line in self._after[:1] if "what():" in line]
         if _CMAKE.match(self._head):
             return _cmake_body(self._after, self._indent)
         return _wrapped_lines(self._head, self._after[:4], self.severity is Severity.ERROR)
@@ -297,6 +331,17 @@ class Diagnostic:
         """The same job's lines on either side, and this one."""
         lines = [*reversed(self._before), self.line, *self._after]
         return "\n".join(line.strip() for line in lines)
+
+    @cached_property
+    def _closes(self) -> bool:
+        """Whether a failed step, a crash or the log's end comes before any success or error."""
+        rest = [line.strip()[:MAX_MESSAGE] for line in self._after if line.strip()]
+        for line in rest[: _CLOSING_LINES + 1]:
+            if _ECHO.match(line) or _CRASH.match(line):
+                return True
+            if _FINISHED.search(line) or any(each.match(line) for each in _MARKS):
+                return False
+        return self._window.last and len(rest) <= _CLOSING_LINES
 
     @property
     def _in_cmake_warning(self) -> bool:
@@ -378,5 +423,5 @@ def _wrapped_lines(first: str, lines: list[str], is_error: bool) -> list[str]:
 
 
 def _begins_anew(text: str) -> bool:
-    starts = (_LOCATED, _ECHO, _HARMLESS, _CMAKE, _CMAKE_END, _EXCEPTION, _ERROR, _TOOL_SAYS)
+    starts = (*_MARKS, _ECHO, _HARMLESS, _CMAKE_END, _TOOL_SAYS)
     return any(pattern.match(text) for pattern in starts)

@@ -10,13 +10,14 @@ MAX_LINE_BYTES = 8000
 
 _BEFORE_BYTES = 16000
 _AFTER_BYTES = 12000
+_ENDING_LINES = 6
 
 # A line without one of these is never shown to the rules. Each costs a pass over the log.
 _ALARMS = (
     *(b"error", b"fatal", b"fail", b"exception:", b"killed", b"terminate", b"segmentation"),
     *(b"not ", b"n't ", b"no ", b"unable to", b"undefined", b"unsupported", b"invalid "),
     *(b"denied", b"quota", b"read-only", b"of memory", b"exhausted", b"mismatch"),
-    *(b"require", b"compatible", b"compiled with", b"please ", b"missing "),
+    *(b"require", b"compatible", b"compiled with", b"please ", b"missing"),
     *(b" too ", b"unknown ", b"disk space", b"[err", b"traceback (", b"core dumped"),
 )
 UV_REASON = "╰─▶".encode()
@@ -49,7 +50,18 @@ class Window:
                     else:
                         spans[end] = _excerpt(lower, start, at, end)
                 at = find(word, end, stop)
+        if self.last:
+            spans |= {end: (start, end) for start, end in self._ending()}
         return sorted(spans.values())
+
+    def _ending(self) -> Iterator[tuple[int, int]]:
+        """The block's last lines, which are worth reading whatever their words."""
+        end = self.text.find(b"\n", len(self.text.rstrip()))
+        for _ in range(_ENDING_LINES):
+            start = self.text.rfind(b"\n", 0, max(end, 0)) + 1
+            if start >= self.start and 0 < end - start <= MAX_LINE_BYTES:
+                yield start, end
+            end = start - 1
 
     def lines_after(self, end: int) -> Iterator[tuple[int, int]]:
         """The start and end of the lines that follow, as far as an error's context goes."""

@@ -2,7 +2,8 @@
 
 A rule has a `kind`, a `summary`, a `fix`, and conditions under `when` and `unless`. A condition
 names a fact (see facts.py) and gives a pattern, or a list of which one must match. A pattern's
-named groups become facts too. The first rule whose conditions hold explains the error.
+named groups become facts too, and it may use the phrases in phrases.py. The first rule whose
+conditions hold explains the error.
 
 A wrong fix costs more than none, so a summary states only what the line proves. Where two causes
 fit, it says "Either ..., or ...", and the fix gives the command that tells them apart.
@@ -21,6 +22,7 @@ from typing import Any
 
 from opforge import toml
 from opforge.explain.rules.facts import Facts
+from opforge.explain.rules.phrases import compile_pattern
 
 _FILES = (
     "notices",
@@ -33,6 +35,7 @@ _FILES = (
     "cmake",
     "headers",
     "linking",
+    "statements",
 )
 """In the order in which they are tried: the particular before the general."""
 
@@ -114,7 +117,7 @@ def _rule(when: dict[str, Any], unless: dict[str, Any] | None = None, **fields: 
 
 def _compile(conditions: Mapping[str, str | list[str]]) -> Conditions:
     return {
-        name: [re.compile(each) for each in ([given] if isinstance(given, str) else given)]
+        name: [compile_pattern(each) for each in ([given] if isinstance(given, str) else given)]
         for name, given in conditions.items()
     }
 

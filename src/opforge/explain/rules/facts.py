@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Mapping
 
 from opforge.binaries.demangle import demangle
-from opforge.explain.diagnostic import MAX_MESSAGE, Diagnostic, Severity
+from opforge.explain.diagnostic import MAX_MESSAGE, Diagnostic
 from opforge.explain.rules import tables
 from opforge.explain.rules.owners import owner
+from opforge.explain.rules.phrases import compile_pattern
 
 
 class Facts:
@@ -30,7 +31,7 @@ Fact = Callable[[Facts], str]
 
 def _found_in(sources: str, *patterns: str) -> Fact:
     """What the first pattern to match captures, trying these facts in turn."""
-    compiled = [re.compile(pattern) for pattern in patterns]
+    compiled = [compile_pattern(pattern) for pattern in patterns]
 
     def fact(facts: Facts) -> str:
         matches = (each.search(facts[name]) for name in sources.split() for each in compiled)
@@ -52,7 +53,7 @@ def _file(facts: Facts) -> str:
 
 
 def _header(facts: Facts) -> str:
-    name = facts["missing_file"].replace("\\", "/")
+    name = (facts["missing_file"] or facts["stated_header"]).replace("\\", "/")
     return "" if re.search(r"\.(?:c|cc|cpp|cu|o|so|a|txt|py|d)$", name) else name
 
 
@@ -97,13 +98,16 @@ def _vendored_folder(facts: Facts) -> str:
 
 
 _PATH = r"[^\s':]{1,300}"
+_HEADER = r"[\w./-]{1,200}\.(?:h|hpp|cuh)\b"
+_LIBRARY = r"lib[\w+-]{1,100}(?:\.so(?:\.\d+)*|[\d.]*\.dylib)|[\w+-]{1,100}\.dll"
 _EVERYWHERE = "nearby log_start"
 
 FACTS: dict[str, Fact] = {
     # The error and its surroundings.
     "message": lambda facts: facts.diagnostic.message,
     "details": lambda facts: "\n".join([facts["message"], *facts.diagnostic.details]),
-    "error": lambda facts: facts["message"] if facts.diagnostic.severity is Severity.ERROR else "",
+    "error": lambda facts: facts["message"] if facts.diagnostic.fatal else "",
+    "last_line": lambda facts: facts["message"] if facts.diagnostic.ends_log else "",
     "nearby": lambda facts: facts.diagnostic.nearby,
     "line": lambda facts: facts.diagnostic.line[:MAX_MESSAGE],
     "log_start": lambda facts: facts.log_start,
@@ -120,11 +124,17 @@ FACTS: dict[str, Fact] = {
         "message",
         rf"error: ({_PATH}): ?(?:No such file|没有那个|Aucun fichier|Datei oder Verz|No existe)",
         rf"错误: ?({_PATH}): ?没有那个",
-        rf"error: (?:include file )?'({_PATH})'(?: file)? not found",
+        rf"error: (?:include file )?'({_PATH})' not found",
+        rf"'({_PATH})' file not found",
         rf"({_PATH}\.(?:h|hpp|cuh))'?(?:: No such file| file not found)",
-        rf"(?:[Cc]annot|could not) open (?:include|source) file:? '({_PATH})'",
+        rf"(?:[Cc]annot|could not) open (?:include|source) file:? '?({_PATH}\w)",
         rf"C1083: [^']{{0,60}}'({_PATH})'",
         rf"error: ({_PATH}\.(?:h|hpp|cuh)): ",
+    ),
+    "stated_header": _found_in(
+        "error",
+        rf"(?<![\w./-])({_HEADER})>?(?: header)?(?: file)?{{absent}}",
+        rf"(?:{{cannot_find}}|[Mm]issing )(?:header )?(?:file )?['<]?({_HEADER})",
     ),
     "header": _header,
     "header_name": lambda facts: posixpath.basename(facts["header"]),
@@ -133,6 +143,7 @@ FACTS: dict[str, Fact] = {
         "message",
         r"(?:cannot find|unable to find library|library not found for|找不到) -l:?([\w.+-]*\w)",
         r"ld: library '([\w.+-]+)' not found",
+        rf"(?i:link(?:er|ing)? error): ({_LIBRARY}){{absent}}",
         r"mold: \w+: library not found: ([\w.+-]+)",
         r"ld(?:\.\w+)?: (?:error: )?cannot open (?:\S{0,300}/)?lib([\w+-]+)\.(?:so|a)\b",
         r"(?:lld-link: error: could not open|nvlink \w+ : Could not find (?:library|input file))"
@@ -157,8 +168,8 @@ FACTS: dict[str, Fact] = {
         r"(?:Could not locate |which depends on ')([\w+-]+\.dll)",
         r"Could not (?:load (?:dynamic )?library|find module) '?(?:[^']{0,300}[\\/])?([\w.+-]*\w)",
         r"Error loading (?:shared library |')(?:[^']{0,300}[\\/])?([\w.+-]+)(?:: No such|' or one)",
-        r"\b(lib[\w.+-]{1,100}\.so[\d.]*)(?: (?:=> )?not found|, needed by \S+ not found)",
-        r"([\w.+-]{1,100}\.dll)'? (?:(?:was |is |=> )?not found|is missing)",
+        rf"\b({_LIBRARY})(?:(?: =>)?{{absent}}|, needed by \S+ not found)",
+        rf"(?:{{cannot_find}}|[Mm]issing )(?:[\w ]{{0,24}}:? '?)?({_LIBRARY})",
         r"Error loading '?([\w.+-]+\.dll)'?$",
         r"(?:Library|Unable to load any of) \{?(lib[\w.+-]+|[\w.+-]+\.dll)(?: is not found|,)",
         r"\b(lib[\w+-]{1,60}\.so)\S{0,20} (?:not found in the system path|cannot found|missing)",
@@ -167,7 +178,7 @@ FACTS: dict[str, Fact] = {
         "message",
         r"undefined symbol: '?(_Z[\w.$@]*\w|\w+(?![\w:(<]))",
         r"undefined (?:hidden |protected )?symbol: (.{1,1000})",
-        r"[Uu]ndefined symbol:? '?(_Z\w+|\w+::[^']{1,900}|[a-z]+[A-Z_]\w+)",
+        r"[Uu]ndefined symbol:? '?(\w+::[^']{1,900}|_\w+|[a-z]+[A-Z_]\w+)",
         r"hidden symbol '([^']+)' isn't defined",
         r"[Uu]ndefined references? to (?:symbol )?'([^']+)",
         r"undefined reference to ((?:void )?\w+::[^']{1,900}|[a-z]+[A-Z_]\w+)",
@@ -179,6 +190,7 @@ FACTS: dict[str, Fact] = {
         r"Undefined symbols for architecture \w+: '([^']+)",
         r"Unresolved extern function '([^']+)",
         r"symbol (\w+),? version \S+ not defined in file",
+        r"Cannot load symbol (\w+)",
         r"Error relocating \S+ (\w+): symbol not found",
         r"对'([^']+)'未定义的引用",
     ),
@@ -241,6 +253,7 @@ FACTS: dict[str, Fact] = {
     "link_provider": _looked_up("link_library", tables.LIBRARY_PROVIDERS),
     "package_hint": _looked_up("package", tables.PACKAGE_HINTS),
     "link_flag": _looked_up("symbol", tables.SYMBOL_LIBRARIES),
+    "third_party": _looked_up("symbol_name", tables.THIRD_PARTY_SYMBOLS),
     "sdk": _looked_up("api", tables.SDK_PREFIXES),
     "arch_since": _looked_up("arch", tables.FIRST_CUDA_FOR_ARCH),
     "arch_until": _looked_up("arch", tables.CUDA_THAT_DROPPED_ARCH),

@@ -75,6 +75,34 @@ SYMBOL_LIBRARIES = {
     r"std::(?:experimental::)?filesystem": "-lstdc++fs",
 }
 
+THIRD_PARTY_SYMBOLS = {
+    r"google::protobuf": "protobuf",
+    r"google::|gflags::|fL[BIS]::": "glog or gflags",
+    r"absl::": "Abseil",
+    r"boost::": "Boost",
+    r"cv::": "OpenCV",
+    r"fmt::|spdlog::": "fmt or spdlog",
+    r"YAML::": "yaml-cpp",
+    r"tbb::": "TBB",
+    r"MPI(?:_|::)|ompi_": "MPI",
+    r"ibv_|mlx5dv_|rdma_": "rdma-core",
+    r"uc[pst]_": "UCX",
+    r"numa_": "libnuma",
+    r"LAPACKE_|[sdcz](?:ge|sy|po|tr)[a-z]{2,3}_$": "BLAS or LAPACK",
+    r"e?gl[A-Z]": "OpenGL",
+    r"av(?:codec|format|filter)?_|sw[sr]_": "FFmpeg",
+    r"SSL_|EVP_|OPENSSL_": "OpenSSL",
+    r"curl_": "libcurl",
+    r"H5": "HDF5",
+    r"gsl_": "GSL",
+    r"ldap_": "OpenLDAP",
+    r"ffi_": "libffi",
+    r"ZSTD_|LZ4_|(?:de|in)flate": "a compression library",
+    r"__atomic_": "libatomic",
+    r"atexit$": "the C library",
+    r"_?Py[A-Z_]": "Python",
+}
+
 SDK_PREFIXES = {
     r"p?nccl|NCCL_": "NCCL",
     r"cudnn|CUDNN_": "cuDNN",
@@ -83,14 +111,16 @@ SDK_PREFIXES = {
     r"nvinfer1|nvonnxparser|createInfer": "TensorRT",
     r"thrust\b|cub\b|cuda(?:::|$)|texture$": "CUDA",
     r"cublas|CUBLAS": "cuBLAS",
-    r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml)": "CUDA",
+    r"cu(?:da|pti|sparse|solver|fft|rand|File)?[A-Z]|CU[A-Za-z]|nv(?:rtc|ml|tx|vm|jpeg)": "CUDA",
+    r"cutensor|cudss|npp[is]|NVTX_|CUFFT_|CUSPARSE_|CUSOLVER_|CURAND_": "CUDA",
     r"__nv_|__cuda|__hm": "CUDA",
-    r"hip[A-Za-z]|HIP|__hip_|__AMDGCN|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen": "ROCm",
+    r"hip[A-Za-z]|HIP|__hip_|__AMDGCN|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen|ck::": "ROCm",
     r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]": "CANN",
     r"(?:ge|gert|ErrorManager|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::|AscendC$": "CANN",
     r"xpu_|baidu::xpu|xdnn|bkcl_|xblas": "the XPU runtime",
     r"dnnl_|dnnl::": "oneDNN",
     r"iJIT_|mkl_": "MKL",
+    r"sycl::|ur[A-Z]|ze[A-Z]|ccl::": "oneAPI",
     r"mu(?:sa|dnn|blas)|mccl": "MUSA",
 }
 

@@ -1,0 +1,47 @@
+"""The many ways in which projects word one thing. A pattern writes {absent} for any of them."""
+
+import re
+
+_CANNOT = r"(?:can ?not|can't|could ?not|couldn't|did not|unable to|fail(?:ed|ure|s)(?: to)?)"
+_IS = r"(?:(?:is|was|are|were|has been) )?"
+
+PHRASES = {
+    # After a name.
+    "absent": (
+        rf"'?:? {_IS}(?:not (?:found|installed|detected|present|located)|missing|unavailable"
+        rf"|{_CANNOT} be (?:found|located|detected)|does(?: not|n't) exist|NOTFOUND)"
+    ),
+    "refused": rf"{_IS}(?:(?:not|no longer) (?:yet |currently )?supported|unsupported)",
+    "wrong_release": (
+        r"(?:too (?:old|new|low|high)|outdated|mismatch|(?:does|do) not match|incompatib"
+        r"|not compatible|(?:must|should) be (?:at least|>=?|version|\d)|(?:older|lower) than)"
+    ),
+    "or_later": r"(?:\+|(?: or| and) (?:later|newer|higher|above|greater|up))",
+    # Before a name.
+    "cannot_find": rf"{_CANNOT} (?:find(?:ing)?|locate|detect) (?:(?:the|a|any|valid|working) )*'?",
+    "needs": (
+        r"(?:requires?|needs?|expect(?:s|ed)"
+        r"|only (?:support(?:s|ed)|available|works)(?: on| with| for)?)"
+        r" (?:at least |a minimum of |an? )?"
+    ),
+    "built_for": r"(?:built|compiled|linked) (?:against|for|with|using)",
+    # Names.
+    "version": r"(?:[ -]?(?:version|release))?[ :(']{0,3}(?:[<>=!]=? ?)?v?\d+(?:\.[\dx]+)*",
+    "torch": r"\b(?:py|lib)?torch(?!\w|\.\w)",
+    "framework_package": r"triton|torch(?:audio|vision|codec|ao|_npu)|jax(?:lib)?|warp|mindspore",
+    "cuda": r"\b(?:CUDA|nvcc)(?: toolkit| runtime| compiler)?",
+    "sdk": (
+        r"(?:NCCL|RCCL|cuDNN|cuBLAS(?:Lt)?|cuSPARSE(?:Lt)?|cuSOLVER|cuFFT|cuTENSOR|nvJitLink|NVSHMEM"
+        r"|TensorRT|CUTLASS|CCCL|OptiX|ROCm|HIP|MIOpen|CANN|oneAPI)"
+    ),
+    "gpu": (
+        r"(?:\b(?:sm|compute)[_ ]?\d\d+[af]?\b|\bSM \d+\.|\bgfx\d\w+|(?:compute|CUDA) capabilit"
+        r"|\b(?:GPU|CUDA|SM|device|target|offload)[ _-]arch"
+        r"|\b(?:Volta|Turing|Ampere|Hopper|Blackwell)\b)"
+    ),
+}
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """A phrase matches in either case."""
+    return re.compile(re.sub(r"\{([a-z_]+)\}", lambda name: f"(?i:{PHRASES[name[1]]})", pattern))
