@@ -121,3 +121,7 @@ def test_an_uncaught_exception_is_read_with_its_message():
           what():  generic_type: type "Plan" is already registered!
     """
     assert kinds(log) == ["duplicate-library"]
+
+
+def test_a_heading_does_not_hide_the_complaint_under_it():
+    assert kinds("The build said:\nnvcc not found\n") == ["toolkit-not-found"]

@@ -109,6 +109,6 @@ class _Reader:
             return None
         if diagnostic.complains:
             self._complaint = diagnostic.line
-        if match or diagnostic.severity is not Severity.PLAIN:
+        if match or diagnostic.marked:
             self._continuations[diagnostic.job] = list(diagnostic.body)
         return self.causes.add(diagnostic, match)

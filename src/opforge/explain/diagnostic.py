@@ -141,6 +141,7 @@ _ERROR = _any(
     r"(?:\S{1,300} ?: +)?(?i:(?:fatal |internal compiler |command.line )?error|fatal)"
     r"(?: \w*\d+)? *:",
     r"\S{1,100} (?:error|fatal) +: |(?:nvcc|ptxas|nvlink) (?:error|fatal):|#error ",
+    r"ptxas \S+, line \d+; (?:error|fatal) *:",
     r"\[(?:ERR(?:OR|!)?|FATAL)\]|ERROR |E: |\S*make\S*: \*\*\* No rule",
     r".{0,600}(?:: (?:more )?undefined references? to|: multiple definition of)",
     r".{0,600}: relocation \S+ against",
@@ -207,6 +208,12 @@ class Diagnostic:
                 quiet = _QUIET_EXCEPTION.match(text.strip()) and not _EXCEPTION.match(text.strip())
                 return Diagnostic(self._window, start, end, raised=True) if quiet else None
         return None
+
+    @property
+    def marked(self) -> bool:
+        """Whether it calls itself an error or a warning."""
+        warning = self._mild or _WARNING.match(self._head) or _CMAKE.match(self._head)
+        return bool(warning) or self.severity in (Severity.ERROR, Severity.ECHO)
 
     @property
     def complains(self) -> bool:
