@@ -23,7 +23,12 @@ STATEMENTS = {
         "libmyops.so was compiled for PyTorch 2.8, but 2.9 is not that",
         "torch version mismatch: 2.8 at build time, 2.9 now",
     ],
-    "removed-framework-api": ["myops requires torch>=2.6", "Triton 3.1 is not supported"],
+    "removed-framework-api": [
+        "myops requires torch>=2.6",
+        "Triton 3.1 is not supported",
+        "_jit_compile() missing 1 required positional argument: 'with_sycl'",
+    ],
+    "host-compiler-too-old": ["GCC must be at least 11", "gcc 8.5 is not usable; the minimum is 9"],
     "vendor-sdk-mismatch": [
         "NCCL 2.27 or later is required",
         "myops needs ROCm >= 6.4",
@@ -41,9 +46,19 @@ STATEMENTS = {
         "CUDA extension 'myops' is not built",
         "The native extension could not be found",
     ],
-    "compiler-not-found": ["No C++ compiler was found", "ninja is not installed"],
+    "compiler-not-found": [
+        "No C++ compiler was found",
+        "ninja is not installed",
+        "linker `cc` not found",
+    ],
     "missing-header": ["nccl.h not found", "Could not find header cudnn.h"],
-    "missing-shared-library": ["libnccl.so.2 is missing", "Cannot find cudnn64_9.dll"],
+    "missing-shared-library": [
+        "libnccl.so.2 is missing",
+        "Cannot find cudnn64_9.dll",
+        "Cannot load the MPI library",
+        "cuDNN shared object not found",
+    ],
+    "cmake-package-not-found": ["Dependency 'ucx' not found, tried pkgconfig"],
     "no-matching-wheel": ["Python 3.14 is not supported", "No matching wheel for this platform"],
 }
 
@@ -82,6 +97,7 @@ def test_a_statement_does_not_come_before_a_marked_error_that_follows():
         "RuntimeError: expected torch.float16, and the sizes do not match",
         "RuntimeError: CUDA out of memory",
         "FileNotFoundError: weights.h5 not found",
+        "AttributeError: 'torch.Size' object has no attribute 'size'",
         "a.cc:3:5: error: 'Tensor' requires 2 template arguments",
     ],
 )

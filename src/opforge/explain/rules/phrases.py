@@ -2,7 +2,10 @@
 
 import re
 
-_CANNOT = r"(?:can ?not|can't|could ?not|couldn't|did not|unable to|fail(?:ed|ure|s)(?: to)?)"
+_CANNOT = (
+    r"(?:can ?not|can't|could ?not|couldn't|did(?: not|n't)|unable to|fail(?:ed|ure|s)(?: to)?)"
+)
+_FIND = r"(?:find(?:ing)?|locate|(?:auto-?)?detect)"
 _IS = r"(?:(?:is|was|are|were|has been) )?"
 
 PHRASES = {
@@ -18,10 +21,11 @@ PHRASES = {
     ),
     "or_later": r"(?:\+|(?: or| and) (?:later|newer|higher|above|greater|up))",
     # Before a name.
-    "cannot_find": rf"{_CANNOT} (?:find(?:ing)?|locate|detect) (?:(?:the|a|any|valid|working) )*'?",
+    "cannot_find": rf"{_CANNOT} {_FIND} (?:(?:the|a|any|valid|working|compatible) )*'?",
+    "cannot_load": rf"{_CANNOT} (?:find/)?(?:load|dlopen) (?:(?:the|a|any|some) )*'?",
     "needs": (
-        r"(?:requires?|needs?|expect(?:s|ed)"
-        r"|only (?:support(?:s|ed)|available|works)(?: on| with| for)?)"
+        r"(?:requires?|needs?(?: to work with)?|expect(?:s|ed)"
+        r"|only (?:support(?:s|ed)?|available|works)(?: on| with| for)?)"
         r" (?:at least |a minimum of |an? )?"
     ),
     "built_for": r"(?:built|compiled|linked) (?:against|for|with|using)",
@@ -29,13 +33,22 @@ PHRASES = {
     "version": r"(?:[ -]?(?:version|release))?[ :(']{0,3}(?:[<>=!]=? ?)?v?\d+(?:\.[\dx]+)*",
     "torch": r"\b(?:py|lib)?torch(?!\w|\.\w)",
     "framework_package": r"triton|torch(?:audio|vision|codec|ao|_npu)|jax(?:lib)?|warp|mindspore",
+    "compiler": r"\b(?:gcc|g\+\+|clang|MSVC|Visual Studio|host compiler)(?: compiler)?",
+    "tool": (
+        r"(?:\b(?:C|C\+\+|host|Fortran|Rust) compiler|\b(?:gcc|g\+\+|cl\.exe|MSVC|ninja|cmake|icpx"
+        r"|cargo|swig|nmake|pkg-config|patchelf|Metal Toolchain|(?<=linker ')[\w.-]+))"
+    ),
     "cuda": r"\b(?:CUDA|nvcc)(?: toolkit| runtime| compiler)?",
     "sdk": (
         r"(?:NCCL|RCCL|cuDNN|cuBLAS(?:Lt)?|cuSPARSE(?:Lt)?|cuSOLVER|cuFFT|cuTENSOR|nvJitLink|NVSHMEM"
         r"|TensorRT|CUTLASS|CCCL|OptiX|ROCm|HIP|MIOpen|CANN|oneAPI)"
     ),
+    "sdk_namespace": (
+        r"(?:nvinfer1|nvonnxparser|thrust|cub|cuda(?!::std)|cutlass|AscendC|rocprim|hipcub|ck_tile"
+        r"|sycl)\b"
+    ),
     "gpu": (
-        r"(?:\b(?:sm|compute)[_ ]?\d\d+[af]?\b|\bSM \d+\.|\bgfx\d\w+|(?:compute|CUDA) capabilit"
+        r"(?:\b(?:sm|compute)[_ ]?\d\d+[af]?\b|\bSM \(?\d+|\bgfx\d\w+|(?:compute|CUDA) ?capabilit"
         r"|\b(?:GPU|CUDA|SM|device|target|offload)[ _-]arch"
         r"|\b(?:Volta|Turing|Ampere|Hopper|Blackwell)\b)"
     ),
