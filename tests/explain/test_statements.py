@@ -141,3 +141,10 @@ def test_an_uncaught_exception_is_read_with_its_message():
 
 def test_a_heading_does_not_hide_the_complaint_under_it():
     assert kinds("The build said:\nnvcc not found\n") == ["toolkit-not-found"]
+
+
+@pytest.mark.parametrize(
+    "line", ["Argument list too long", "CUBLAS_STATUS_INVALID_VALUE", "Illegal instruction"]
+)
+def test_a_failure_with_which_the_log_ends_is_an_error_though_no_rule_knows_it(line):
+    assert kinds(f"step 1\n{line}\n") == ["unknown"]

@@ -67,7 +67,10 @@ _EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
 _QUIET_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z][a-z]\w+(?:: |$)")
 _FAILURE = re.compile(
     r"(?i)\b(?:fail(?:ed|s)? (?:to|with)|(?<!\d )failed(?::|$)|error\b|cannot|can't|could not"
-    r"|unable to|not (?:found|supported)|undefined|unsupported|(?-i:[A-Z]{3,}_ERROR_))"
+    r"|unable to|not (?:found|supported)|undefined|unsupported|can not|out of resource"
+    r"|truncated to fit|multiple definition|redefinition of|conflicting (?:decl|types)|is ambiguous"
+    r"|too long|incompatible arch|assertion .* failed"
+    r"|(?-i:[A-Z]{3,}_(?:ERROR_|STATUS_(?!SUCCESS))|[a-z]+Error[A-Z]|WinError))"
 )
 _CARRIES_ON = re.compile(
     r"(?i)fall(?:ing|s)? ?back|\b(?:skipp|disabl|ignor|continu|default)(?:ing|ed)\b|\boptional"
@@ -75,7 +78,11 @@ _CARRIES_ON = re.compile(
     r"|\bwill (?:not )?be\b"
 )
 _FINISHED = re.compile(r"(?i)\b(?:done|finished|complete|success\w*|passed|ok|ready)\b")
-_CRASH = _any(r".{0,200}\(core dumped\)", r"Segmentation fault|Abort(?:ed$| trap)|terminate called")
+_CRASH = _any(
+    r".{0,200}\(core dumped\)|Segmentation fault|Abort(?:ed$| trap)|terminate called",
+    r"Illegal instruction|SIG(?:SEGV|ILL|ABRT|BUS)\b",
+    r"double free or|free\(\): invalid|std::bad_alloc",
+)
 _COMPILER_SAYS = re.compile(
     r"(?:\S*[/-])?(?:\w*cc|\w+\+\+|clang|cc1\w*|ld|ptxas|nvlink)\b[^:]{0,40}:"
 )
@@ -134,6 +141,7 @@ _TROUBLE = re.compile(
 )
 _DEMAND = re.compile(
     r"(?i)missing|incompatible|outdated|different|ambiguous|none of|no such|out of|signal 9"
+    r"|truncated|multiple definition|redefinition|conflicting|_STATUS_|too long"
     r"|too (?:many|few|low)|(?:more|greater|less) than|only (?:support|avail)|is required|must be"
     r"|(?:requires|needs) (?:at least|the|target|.*(?:>=|\d\+|or (?:higher|newer|later|above)))"
 )
