@@ -18,7 +18,11 @@ from opforge.explain.source import Source
 
 _START_BYTES = 64000
 """Versions and settings are looked for this far into the log, and beside each error."""
-_SUCCESS = re.compile(rb"Successfully (?:installed|built)|Build succeeded|\[100%\] Built target")
+_SUCCESS = re.compile(
+    rb"Successfully (?:installed|built)|Build succeeded|\[100%\] Built target"
+    rb"|(?:Build files have been written|\[(\d+)/\1\] Linking|ninja: no work to do"
+    rb"|(?<!failed, )\b\d+ passed\b(?!.*(?:fail|error))).*\s*\Z"
+)
 _FINAL_BYTES = 30000
 """This much of the log's end is examined, whatever came before."""
 _LAST_LINES = 3

@@ -75,9 +75,12 @@ _FAILURE = re.compile(
 _CARRIES_ON = re.compile(
     r"(?i)fall(?:ing|s)? ?back|\b(?:skipp|disabl|ignor|continu|default)(?:ing|ed)\b|\boptional"
     r"|(?:[,;.-] |will )(?:us(?:e|ing)|(?:not )?building|running|installing|compiling)\b"
-    r"|\bwill (?:not )?be\b"
+    r"|\bwill (?:not )?be\b|\b(?:switching|reverting) to|used instead|left out|(?-i:\bINFO\b)"
+    r"|\b(?:0|no) (?:errors?|fail)|(?:errors?|failed)[:=] ?0\b|error[:= ]+\d+(?:\.\d|e-)"
 )
-_FINISHED = re.compile(r"(?i)\b(?:done|finished|complete|success\w*|passed|ok|ready)\b")
+_FINISHED = re.compile(
+    r"(?i)\b(?:done|finished|complete|success\w*|passed|ok|ready|wrote|serving|listening)\b|100%"
+)
 _CRASH = _any(
     r".{0,200}\(core dumped\)|Segmentation fault|Abort(?:ed$| trap)|terminate called",
     r"Illegal instruction|SIG(?:SEGV|ILL|ABRT|BUS)\b",
@@ -95,7 +98,7 @@ _QUOTES = str.maketrans('\u2018\u2019`\u201c\u201d"\uff1a', "'''''':")
 
 _HARMLESS = _any(
     r"(?:raise|except|assert|if|elif|return|print|echo|def|class|import|File) ",
-    r"(?:warnings\.warn|print|logger\.\w+)\(",
+    r"(?:warnings\.warn|print|logger\.\w+)\(|[\w.]+ = f?[\"']|\"{3}",
     r"(?!#error)[#$+] ?\w|//|copying |creating |adding |inflating: |byte-compiling ",
     _PROGRESS.pattern,
     r"-- (?:Looking for|Performing Test|Check|Detecting|Installing|Up-to-date)|checking ",

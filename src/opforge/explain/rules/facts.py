@@ -57,7 +57,10 @@ def _header(facts: Facts) -> str:
     return "" if re.search(r"\.(?:c|cc|cpp|cu|o|so|a|txt|py|d)$", name) else name
 
 
-_FETCHED = re.compile(r"-packages/|/pip-(?:install|req-build)-|/(?:sdists|git)-v\d|/\.cache/")
+_FETCHED = re.compile(
+    r"-packages/|/pip-(?:install|req-build)-|/(?:sdists|git)-v\d|/\.cache/|/nix/store/"
+    r"|/(?:envs/[^/]+|\w*(?:conda|forge)\d?)/lib/"
+)
 
 
 def _foreign(facts: Facts) -> str:

@@ -30,8 +30,11 @@ PHRASES = {
     ),
     "built_for": r"(?:built|compiled|linked) (?:against|for|with|using)",
     # Names.
-    "version": r"(?:[ -]?(?:version|release))?[ :(']{0,3}(?:[<>=!]=? ?)?v?\d+(?:\.[\dx]+)*",
-    "torch": r"\b(?:py|lib)?torch(?!\w|\.\w)",
+    "version": (
+        r"(?:[ -]?(?:version|release))?[ :(']{0,3}(?:[<>=!]=? ?)?v?"
+        r"(?:\d+(?:\.[\dx]+)+|[1-9]\d*\b(?!-bit))"
+    ),
+    "torch": r"\b(?:py|lib)?torch(?!\w|\.\w| (?:dtype|tensor|device|module)s?\b)",
     "framework_package": r"triton|torch(?:audio|vision|codec|ao|_npu)|jax(?:lib)?|warp|mindspore",
     "compiler": r"\b(?:gcc|g\+\+|clang|MSVC|Visual Studio|host compiler)(?: compiler)?",
     "tool": (
@@ -50,7 +53,7 @@ PHRASES = {
     "gpu": (
         r"(?:\b(?:sm|compute)[_ ]?\d\d+[af]?\b|\bSM \(?\d+|\bgfx\d\w+|(?:compute|CUDA) ?capabilit"
         r"|\b(?:GPU|CUDA|SM|device|target|offload)[ _-]arch"
-        r"|\b(?:Volta|Turing|Ampere|Hopper|Blackwell)\b)"
+        r"|(?<!/)\b(?:Volta|Turing|Ampere|Hopper|Blackwell)\b(?![/_]|\.\w|-v\d))"
     ),
 }
 
