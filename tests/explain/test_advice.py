@@ -38,7 +38,7 @@ def test_a_kernels_fixes_are_for_kinds_that_exist():
     ("error", "clue", "words"),
     [
         (MISMATCH, ISOLATED, "--no-build-isolation"),
-        (NO_SUCH_GPU, f"Repro: {SITE}/triton/backends/nvidia/bin/ptxas\n", "TRITON_PTXAS_PATH"),
+        (NO_SUCH_GPU, f"Repro: {SITE}/triton/backends/nvidia/bin/ptxas\n", "not the system's"),
         (OLD_API, "/tmp/pip-install-ab12/pkg/", "a release of the package"),
         ("a.so: undefined symbol: run", f"ImportError: {SITE}/pkg/", "came with a package"),
         ("a.so: undefined symbol: omp_get_thread_num", f"OSError: {SITE}/", "came with a package"),

@@ -148,3 +148,100 @@ def test_a_heading_does_not_hide_the_complaint_under_it():
 )
 def test_a_failure_with_which_the_log_ends_is_an_error_though_no_rule_knows_it(line):
     assert kinds(f"step 1\n{line}\n") == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "0 Error(s)",
+        "max abs error: 0.0001",
+        "Test PASSED, relative error 1e-7",
+        "========= ERROR SUMMARY: 0 errors",
+        "INFO nvcc not found\nepoch 1 loss 0.3",
+        "NCCL library not found\nServing on port 8000",
+        "Flash attention requires Ampere or newer. Switching to eager attention.",
+        "Could not find ninja, so make is used instead",
+        "cuDNN version: Could not collect",
+        "Could not find nvcc\n-- Configuring done\n-- Build files have been written to: /b",
+        "Could not find nvcc\n[2/2] Linking CXX shared library liba.so",
+        "SKIPPED [1] test_a.py:4: nvcc not found\n1 passed, 1 skipped in 0.01s",
+    ],
+)
+def test_a_run_that_did_not_fail_has_no_cause(log):
+    assert kinds(log) == []
+
+
+@pytest.mark.parametrize(
+    "end", ["1 failed, 3 passed in 1s", "3 passed, 1 error in 1s", "[1/2] Linking liba.so"]
+)
+def test_an_unfinished_or_partly_failed_run_does_not_end_in_success(end):
+    assert kinds(f"Could not find nvcc\n{end}\n") == ["toolkit-not-found"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "RuntimeError: Expected CUDA 0 but the tensor is elsewhere",
+        "ValueError: myop requires CUDA 2D tensors",
+        "RuntimeError: expected torch 32-bit floats",
+        "ValueError: incompatible torch dtype float64",
+        "RuntimeError: Hopper kernel requires head_dim to be a multiple of 8",
+        "RuntimeError: sm90 GEMM: shapes do not match",
+        "RuntimeError: CUDA error: invalid configuration argument at hopper/flash.cu:3",
+        "ValueError: Unknown environment Hopper-v4",
+        "ValueError: Unsupported architecture: resnet51",
+        "RuntimeError: Custom op foo is not available for dtype int8",
+        "RuntimeError: CUDA driver error: out of memory, insufficient free space",
+        "RuntimeError: no ninja targets were given",
+        '    text = "liba.so: cannot open shared object file"\nE   AssertionError: 2 != 3',
+    ],
+)
+def test_a_mistake_in_a_call_is_not_blamed_on_the_installation(line):
+    assert kinds(line) == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    ("log", "said", "unsaid"),
+    [
+        ("OSError: Cannot find cudnn64_9.dll", "add_dll_directory", "LD_LIBRARY_PATH"),
+        ("ImportError: Library not loaded: @rpath/libavutil.59.dylib", "otool", " LD_LIBRARY"),
+        ("LINK : fatal error LNK1104: cannot open file 'python312.lib'", "LIB", "LIBRARY_PATH"),
+        ("Unable to load any of {libcudnn.so.9.1.0, libcudnn.so.9}", "libcudnn.so.9*", "9.1.0"),
+        ("C:/t/a.c:7: error: include file 'Python.h' not found", "embedded", "python3-dev"),
+        (
+            "ptxas-blackwell fatal: Value 'sm_110a' is not defined for option 'gpu-name'",
+            "TRITON_PTXAS_BLACKWELL_PATH",
+            "TORCH_CUDA_ARCH_LIST",
+        ),
+        (
+            "from torch._C import *\nImportError: libtorch_cpu.so: cannot open shared object file",
+            "reinstall torch",
+            "Import torch before",
+        ),
+        (
+            "ImportError: /opt/conda/envs/a/lib/libfoo.so: undefined symbol: foo_init",
+            "came with a package",
+            "add the source",
+        ),
+    ],
+)
+def test_advice_fits_the_system_and_the_program_that_the_log_shows(log, said, unsaid):
+    (cause,) = explained(log).causes
+    assert said in cause.fix
+    assert unsaid not in cause.fix
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "a.c:3:13: error: 'bool' cannot be defined via 'typedef'",
+        "a.h:9:7: error: 'is_arithmetic' cannot be specialized [-Winvalid-specialization]",
+    ],
+)
+def test_code_that_only_a_newer_compiler_rejects_is_named_so(error):
+    assert kinds(error) == ["host-compiler-too-new"]
+
+
+def test_a_header_that_is_not_included_is_not_sought_on_a_kernels_include_path():
+    (cause,) = explained("cpu.cc:1:6: error: 'vector' is not a member of 'std'").causes
+    assert (cause.kind, cause.kernel_fix) == ("missing-header", "")

@@ -70,7 +70,7 @@ _FAILURE = re.compile(
     r"|unable to|not (?:found|supported)|undefined|unsupported|can not|out of resource"
     r"|truncated to fit|multiple definition|redefinition of|conflicting (?:decl|types)|is ambiguous"
     r"|too long|incompatible arch|assertion .* failed"
-    r"|(?-i:[A-Z]{3,}_(?:ERROR_|STATUS_(?!SUCCESS))|[a-z]+Error[A-Z]|WinError))"
+    r"|(?-i:[A-Z]{3,}_(?:ERROR_|STATUS_(?!SUCCESS))|[a-z]+Error[A-Z]|\w+Error: |WinError))"
 )
 _CARRIES_ON = re.compile(
     r"(?i)fall(?:ing|s)? ?back|\b(?:skipp|disabl|ignor|continu|default)(?:ing|ed)\b|\boptional"
@@ -139,7 +139,7 @@ _ECHO = _any(
 )
 _WARNING = re.compile(r"-- |.{0,300}?(?:\b(?:[Ww]arning|WARN(?:ING)?)\b|[a-z]Warning: )|W\d{4} ")
 _TROUBLE = re.compile(
-    r"error|fatal|fail|killed|not\b|n't|\bno\b|\bun|invalid|denied|quota|read-only|memory|mismatch"
+    r"error|fatal|fail|killed|not\b|n't|\bnon?\b|\bun|invalid|denied|quota|read-only|memory|mismatch"
     r"|but source was|are incompatible| too (?:old|new)|disk space|[\u4e00-\u9fff]"
 )
 _DEMAND = re.compile(
@@ -266,7 +266,9 @@ class Diagnostic:
     @cached_property
     def body(self) -> list[str]:
         """The lines on which the message itself goes on."""
-        if self._located:  # clang wraps at the terminal's width, with an indent of six.
+        if self._located and "#error" not in self._head:  # clang wraps with an indent of six.
+            if self._head.endswith("error:"):
+                return [line.strip() for line in self._after[:1]]
             wrapped = self._after[:1] if _CUT_SHORT.search(self._head) else []
             return [line.strip() for line in wrapped if _indent(line) == self._indent + 6]
         if self.severity is Severity.ECHO:

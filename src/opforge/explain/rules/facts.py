@@ -174,6 +174,7 @@ FACTS: dict[str, Fact] = {
         rf"\b({_LIBRARY})(?:(?: =>)?{{absent}}|, needed by \S+ not found)",
         rf"(?:{{cannot_find}}|[Mm]issing )(?:[\w ]{{0,24}}:? '?)?({_LIBRARY})",
         r"Error loading '?([\w.+-]+\.dll)'?$",
+        r"Unable to load any of \{(lib[\w+-]+\.so\.\d+)",
         r"(?:Library|Unable to load any of) \{?(lib[\w.+-]+|[\w.+-]+\.dll)(?: is not found|,)",
         r"\b(lib[\w+-]{1,60}\.so)\S{0,20} (?:not found in the system path|cannot found|missing)",
     ),
@@ -226,6 +227,10 @@ FACTS: dict[str, Fact] = {
         r"(problem with the package or the build environment)",
     ),
     "bundled_ptxas": _found_in("nearby", r"(triton.{1,30}bin.ptxas|Triton PTX codegen|PTXASError)"),
+    "lone_ptxas": _found_in("message", r"(ptxas-blackwell|for option 'gpu-name')"),
+    "importing_torch": _found_in("nearby", r"(from torch\._C import|/torch/_C\.cpython)"),
+    "windows": _found_in("nearby", r"(\b[A-Z]:[\\/]|\.(?:dll|pyd|exe)\b|LNK\d{4})"),
+    "macos": _found_in("message", r"(\.dylib|-darwin\.so)\b"),
     # Versions and settings, from anywhere that the log gives them.
     "cuda": _found_in(
         _EVERYWHERE,
@@ -238,7 +243,7 @@ FACTS: dict[str, Fact] = {
         _EVERYWHERE, r"CXX compiler identification is GNU ([\d.]*\d)", r"/include/c\+\+/(\d[\d.]*)/"
     ),
     "torch": _found_in(
-        _EVERYWHERE, r"(?:torch\.__version__ *= *|\btorch==|PyTorch version: )(\d[\w.+]{0,30})"
+        _EVERYWHERE, r"(?:torch\.__version__ *= *|\btorch==|PyTorch version: )(\d[\w.+]{0,30}\w)"
     ),
     "python": _found_in(_EVERYWHERE, r"python(3\.\d+)"),
     "cann": _found_in("file " + _EVERYWHERE, r"(?:ascend-toolkit/|/cann-)(\d[\w.]{0,30})"),

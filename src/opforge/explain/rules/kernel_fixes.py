@@ -12,8 +12,8 @@ KERNEL_FIXES = {
     "host-compiler-too-new": "Set CXX to an older compiler, or install a newer CUDA toolkit.",
     "host-compiler-too-old": "Set CXX to a newer compiler.",
     "missing-header": (
-        "If it is installed, check the spelling and add its folder to `include` in build.toml. "
-        "Otherwise it comes from {provider}."
+        "«If {header} is installed, check the spelling and add its folder to `include` in "
+        "build.toml. Otherwise it comes from {provider}.»"
     ),
     "missing-link-library": (
         "In build.toml, `libraries` names the libraries to link and `library-dirs` their folders."

@@ -117,6 +117,7 @@ SDK_PREFIXES = {
     r"PFN_cu|cutensor|cudss|npp[is]|NVTX_|CUFFT_|CUSPARSE_|CUSOLVER_|CURAND_": "CUDA",
     r"__nv_|__cuda|__hm": "CUDA",
     r"hip[A-Za-z]|HIP|__hip_|__AMDGCN|roc[a-z]|hsa_|amd_?(?:comgr|smi)|rsmi_|miopen|ck::": "ROCm",
+    r"__builtin_amdgcn": "ROCm",
     r"ck_tile": "Composable Kernel",
     r"acl[A-Za-z]|ACL_|[Hh]ccl|HCCL_|rt[A-Z]": "CANN",
     r"(?:ge|gert|ErrorManager|atb|Mki|AsdOps|op|AscendC|platform_ascendc)::|AscendC$": "CANN",
