@@ -15,7 +15,7 @@ from torch.distributed.tensor import parallel as tp
 
 import opforge
 from support import REPOSITORY
-from support.models import assert_as_accurate, batch, exactly, step, tiny
+from support.models import assert_as_accurate, batch, exactly, rounded_otherwise, step, tiny
 
 LAYERS = {"rms_norm", "add_rms_norm", "rope", "swiglu"}
 WHOLE = LAYERS | {"linear_cross_entropy"}
@@ -130,7 +130,9 @@ def check(shard, when, mesh):
         name.removeprefix("module."): each.full_tensor() if isinstance(each, DTensor) else each
         for name, each in results.items()
     }
-    assert_as_accurate(got, averaged(stock), exactly(averaged, stock))
+    assert_as_accurate(
+        got, averaged(stock), exactly(averaged, stock), rounded_otherwise(averaged, stock)
+    )
     ran = {call.op for call in calls if not call.op.endswith("_backward")}
     listed = {op for used in report.replaced.values() for op in used}
     assert ran == SCHEMES[shard] == listed - {"lora"}

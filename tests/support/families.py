@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import (
 
 import opforge
 from support import REPOSITORY
-from support.models import VOCABULARY, assert_as_accurate, exactly, loaded, step
+from support.models import VOCABULARY, assert_as_accurate, exactly, loaded, rounded_otherwise, step
 
 VISION_LANGUAGE = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "llava", "mistral3"]
 CLASSES = dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) | {
@@ -137,13 +137,14 @@ def check(family):
     with warnings.catch_warnings(record=True) as theirs:
         warnings.simplefilter("always")
         model, expected, exact = _stock(family)
+    others = rounded_otherwise(_results, copy.deepcopy(model))
     try:
         report = opforge.accelerate(model)
     except opforge.Error:
         return []
     with opforge.trace() as calls, warnings.catch_warnings(record=True) as ours:
         warnings.simplefilter("always")
-        assert_as_accurate(_results(model), expected, exact)
+        assert_as_accurate(_results(model), expected, exact, others)
     assert {str(each.message) for each in ours} <= {str(each.message) for each in theirs}
     assert not {call.op for call in calls if call.impl == "reference.torch"}
     ran = {call.op for call in calls if not call.op.endswith("_backward")}

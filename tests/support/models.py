@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import statistics
 import tempfile
 
 import torch
@@ -149,10 +150,23 @@ def exactly(compute, stock):
         torch.set_default_dtype(torch.float32)
 
 
-def assert_as_accurate(got, stock, exact):
+def rounded_otherwise(compute, stock):
+    """Further results of the stock model, each with its weights moved by about their last bit."""
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(7):
+        model = copy.deepcopy(stock)
+        for weight in model.parameters():
+            noise = torch.randint(-1, 2, weight.shape, generator=generator).to(weight.device)
+            weight.data *= 1 + noise * torch.finfo(torch.float32).eps
+        yield compute(model)
+
+
+def assert_as_accurate(got, stock, exact, others=()):
     """Each tensor may be off by a few times what the stock model's is.
 
     The error of a small tensor is a matter of luck, so the whole model's relative error is added.
+    Where terms cancel, one run of the stock model may be luckier still, and which run that is
+    depends on the processor. So a tensor that fails is judged by the median of the `others`.
     """
     assert got.keys() == stock.keys()
 
@@ -165,10 +179,12 @@ def assert_as_accurate(got, stock, exact):
     assert typical < 1e-3, "the float64 run is no measure of the stock model"
     for name, size in sizes.items():
         allowed = 4 * (error(stock, name) + typical * size)
+        if not error(got, name) <= allowed and (others := list(others)):
+            allowed = 4 * (statistics.median(error(each, name) for each in others) + typical * size)
         assert error(got, name) <= allowed, f"{name} is not close: {error(got, name)} > {allowed}"
 
 
 def compare(compute, stock, fast):
     """compute gives a dict of tensors from a model."""
     exact = exactly(compute, stock)
-    assert_as_accurate(compute(fast), compute(stock), exact)
+    assert_as_accurate(compute(fast), compute(stock), exact, rounded_otherwise(compute, stock))
