@@ -3,21 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opforge.contract import (
+from opforge.contract.checks import require
+from opforge.contract.dtypes import (
     FLOATS,
     INTEGERS,
     DType,
-    LaunchOnly,
-    Overwritten,
-    Seed,
-    Tensor,
-    at_most,
     bfloat16,
     bool_,
     complex64,
     complex128,
-    constant,
-    derived,
     float8_e4m3fn,
     float8_e5m2,
     float16,
@@ -27,13 +21,12 @@ from opforge.contract import (
     int16,
     int32,
     int64,
-    integers,
-    normal,
-    operator,
-    require,
     uint8,
-    uniform,
 )
+from opforge.contract.operator import operator
+from opforge.contract.samples import constant, derived, integers, normal, uniform
+from opforge.contract.signature import LaunchOnly, Overwritten, Seed
+from opforge.contract.tensor import Tensor, at_most
 from opforge.errors import Error
 from opforge.version import __version__ as __version__
 

@@ -1,10 +1,9 @@
 """opforge's operators for NumPy's arrays. No other framework need be installed."""
 
-import importlib.util
 from typing import Any
 
-from opforge.errors import Error
 from opforge.frameworks.modules import Source, present
+from opforge.frameworks.versions import require
 
 __all__ = ["load"]
 
@@ -14,9 +13,7 @@ def load(project: Source | None = None) -> Any:
 
     project: a project's path, an installed package or its name, or None for the built-in library.
     """
-    spec = importlib.util.find_spec("numpy")
-    if spec is None or spec.origin is None:
-        raise Error("NumPy is not installed", fix="pip install numpy")
+    require("NumPy", "numpy")
     from opforge.frameworks.numpy.binding import bind
 
     return present(project, bind)

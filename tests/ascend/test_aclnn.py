@@ -17,9 +17,10 @@ from opforge import platforms
 from opforge.cli.scaffold import create_project
 from opforge.frameworks.torch import host
 from opforge.frameworks.torch.calls import describe_call
-from opforge.frameworks.torch.runners import as_callable, make_runner
+from opforge.frameworks.torch.runners import make_runner
 from opforge.project.model import open_project
 from opforge.runtime.implementations import Native
+from opforge.runtime.site import as_callable
 from support import cli, python, write
 from support.docs import blocks
 

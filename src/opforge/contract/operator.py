@@ -1,5 +1,6 @@
 """The @operator decorator and the contract that it makes."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args
@@ -9,7 +10,7 @@ from opforge.contract.backward import Rule, gradient_names, read_rule
 from opforge.contract.checks import Unmet, require
 from opforge.contract.dtypes import DType
 from opforge.contract.samples import VARIANTS
-from opforge.contract.signature import SEED_SHAPE, Kind, read_signature
+from opforge.contract.signature import NO_DEFAULT, SEED_SHAPE, Kind, Parameter, read_signature
 from opforge.contract.tensor import Tensor
 from opforge.errors import ArgumentError, Error, suggestion
 
@@ -194,6 +195,28 @@ class Contract:
         self.benchmark_cases = function
         return function
 
+    def declaration(self, spell: Callable[[Parameter], str] = lambda each: each.name) -> str:
+        """The parameter list of a Python function, with `*` before the keyword-only ones."""
+        words, split = [*map(spell, self.parameters)], self._positional
+        return ", ".join([*words[:split], "*", *words[split:]] if words[split:] else words)
+
+    def define(self, body: Sequence[str], closure: Mapping[str, Any]) -> Any:
+        """A function with the operator's name, parameters, defaults and docstring."""
+        head = [f"def make({', '.join(closure)}):", f" def {self.name}({self.declaration()}):"]
+        source = "\n".join([*head, *(f"  {line}" for line in body), f" return {self.name}"])
+        exec(compile(source, f"<opforge {self.name}>", "exec"), namespace := dict[str, Any]())
+        function = namespace["make"](**closure)
+        defaulted = [each for each in self.parameters if each.default is not NO_DEFAULT]
+        function.__defaults__ = tuple(each.default for each in defaulted if not each.keyword_only)
+        function.__kwdefaults__ = {e.name: e.default for e in defaulted if e.keyword_only}
+        function.__qualname__, function.__doc__ = self.name, self.function.__doc__
+        return function
+
+    @functools.cached_property
+    def bind(self) -> Callable[..., list[Any]]:
+        """Lists a call's arguments in order, defaults included. Signature.bind would be slow."""
+        return self.define([f"return [{', '.join(self.names)}]"], {})  # type: ignore[no-any-return]
+
     def invoke(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         """Call a function that has this operator's parameters, keyword-only ones included."""
         split = self._positional
@@ -257,14 +280,14 @@ class Contract:
             for i, value in enumerate(values)
         ]
 
-    def describe(self, values: Sequence[Any]) -> str:
-        return ", ".join(
-            f"{name}={abridged(value, repr)}"
-            for name, value in zip(self.names, values, strict=True)
-        )
+    def describe(self, values: Sequence[Any], show: Callable[[Any], str] = repr) -> str:
+        pairs = zip(self.names, values, strict=True)
+        return ", ".join(f"{name}={_abridged(value, show)}" for name, value in pairs)
 
-    def refusal(self, problem: str, values: Sequence[Any]) -> ArgumentError:
-        return ArgumentError(f"{self.name}: {problem}", found=self.describe(values))
+    def refusal(
+        self, problem: str, values: Sequence[Any], show: Callable[[Any], str] = repr
+    ) -> ArgumentError:
+        return ArgumentError(f"{self.name}: {problem}", found=self.describe(values, show))
 
     def _state_accuracy(self, results: Sequence[str], accuracy: Tolerance | Check) -> None:
         self._require_results(results)
@@ -347,7 +370,7 @@ class Contract:
         return None
 
 
-def abridged(value: Any, show: Callable[[Any], str]) -> str:
+def _abridged(value: Any, show: Callable[[Any], str]) -> str:
     """A value for a message, where a list of hundreds of tensors would hide the rest."""
     if not (isinstance(value, list | tuple) and value and hasattr(value[0], "shape")):
         return show(value)

@@ -147,13 +147,6 @@ class Parameter:
         raise TypeError
 
 
-def type_found(value: Any, name_of: Callable[[Any], str]) -> str:
-    """For a refusal. A list may be wrong only in its items, so their types are shown."""
-    if type(value) not in (list, tuple) or not value:
-        return name_of(value)
-    return f"{name_of(value)}[{' | '.join(dict.fromkeys(map(name_of, value)))}]"
-
-
 def _plain_float(value: Any) -> float:
     if type(value) is float:
         return value

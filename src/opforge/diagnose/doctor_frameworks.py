@@ -7,12 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from opforge import platforms
+from opforge.frameworks.versions import OLDEST
 from opforge.platforms import Finding, Platform, Survey, system
 from opforge.platforms.cuda import Cuda
 from opforge.platforms.rocm import Rocm
 from opforge.platforms.tools import release
-
-FIRST_TORCH = (2, 9)
 
 
 def torch_build() -> SimpleNamespace | None:
@@ -43,8 +42,7 @@ def installed_versions(torch: SimpleNamespace | None) -> dict[str, str]:
 
 def conflicts(versions: Mapping[str, str]) -> Iterator[Finding]:
     torch, numpy = versions.get("torch"), versions.get("numpy")
-    if torch and release(torch) < FIRST_TORCH:
-        first = ".".join(map(str, FIRST_TORCH))
+    if torch and release(torch) < release(first := OLDEST["PyTorch"]):
         summary = f"PyTorch is {torch}, and opforge needs {first} or newer to call kernels"
         # A vendor's build may bear no mark, and pip would replace it with one for other hardware.
         fix = "upgrade it from where it came: a vendor's build, and its port, from the vendor"

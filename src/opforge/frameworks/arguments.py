@@ -1,42 +1,29 @@
-"""Holds a call's arguments to their declared kinds, once a front end has described its tensors."""
+"""The checks of a call's arguments that every front end shares."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opforge.contract import Contract, Tensor
-from opforge.contract.operator import abridged
-from opforge.contract.signature import NO_DEFAULT, Kind, Parameter, type_found
-from opforge.errors import ArgumentError
+from opforge.contract.signature import Kind, Parameter
 
 
-class Unfit(TypeError):
-    """A front end's own words for why a value is not of its parameter's kind."""
+class WrongType(TypeError):
+    """Has a front end's own message for why a value does not suit its parameter."""
 
 
-def binder(contract: Contract) -> Callable[..., list[Any]]:
-    """A function of the operator's parameters that lists their values, defaults included."""
-    signature = inspect.signature(contract.function)
-    defaults = [each.default for each in contract.parameters]
-    fewest = max((i + 1 for i, value in enumerate(defaults) if value is NO_DEFAULT), default=0)
-    most = sum(not each.keyword_only for each in contract.parameters)
+class Variable(NamedTuple):
+    """A number that a graph is given only when it runs, so that a new value compiles nothing."""
 
-    def bind(*args: Any, **kwargs: Any) -> list[Any]:
-        if not kwargs and fewest <= len(args) <= most:  # Signature.bind is slow.
-            return [*args, *defaults[len(args) :]]
-        try:
-            given = signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise TypeError(f"{contract.name}(): {error}") from None
-        return [given.get(each.name, each.default) for each in contract.parameters]
+    kind: Kind
 
-    return bind
+    def __repr__(self) -> str:
+        return f"a variable {self.kind.name.lower()}"
 
 
 def function_for(binding: Any, run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     """The function that users call, with the contract's name, parameters and docstring."""
-    bind = binder(binding.contract)
+    bind = binding.contract.bind
 
     @functools.wraps(binding.contract.function)
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -62,28 +49,46 @@ def plain(parameter: Parameter, value: Any) -> Any:
     if parameter.kind is Kind.TENSORS and isinstance(value, list | tuple):
         for place, item in enumerate(value):
             if not isinstance(item, Tensor):
-                raise Unfit(f"{parameter.name}[{place}] must be Tensor, not {_type_name(item)}")
+                raise WrongType(f"{parameter.name}[{place}] must be Tensor, not {type_name(item)}")
         return list(value)
     return parameter.plain(value)
 
 
+def type_name(value: Any) -> str:
+    kind = Tensor if isinstance(value, Tensor) else type(value)
+    foreign = kind.__name__ == "Tensor" and kind is not Tensor
+    return f"{kind.__module__}.Tensor" if foreign else kind.__name__
+
+
+def show(value: Any) -> str:
+    """For a message about a value that may be anything."""
+    text = repr(value)
+    return text if len(text) <= 60 and "\n" not in text else f"a {type_name(value)}"
+
+
 def checked(
-    contract: Contract, described: Sequence[Any], plain: Callable[[Parameter, Any], Any] = plain
+    contract: Contract,
+    args: Sequence[Any],
+    plain: Callable[[Parameter, Any], Any] = plain,
+    type_name: Callable[[Any], str] = type_name,
+    show: Callable[[Any], str] = show,
 ) -> list[Any]:
-    """The values that Contract.infer takes."""
+    """What `plain` makes of each argument. One of the wrong type raises ArgumentError."""
     values = []
-    for parameter, value in zip(contract.parameters, described, strict=True):
+    for parameter, value in zip(contract.parameters, args, strict=True):
         try:
             values.append(plain(parameter, value))
-        except Unfit as unfit:
-            raise refusal(contract, str(unfit), described) from None
+            continue
+        except WrongType as error:
+            problem = str(error)
         except TypeError:
-            found = type_found(value, _type_name)
+            found = type_name(value)
+            if type(value) in (list, tuple) and value:  # It may be wrong only in its items.
+                found += f"[{' | '.join(dict.fromkeys(map(type_name, value)))}]"
             problem = f"{parameter.name} must be {parameter.type_name}, not {found}"
-            raise refusal(contract, problem, described) from None
         except OverflowError:
             problem = f"{parameter.name} does not fit in 64 bits"
-            raise refusal(contract, problem, described) from None
+        raise contract.refusal(problem, args, show)
     return values
 
 
@@ -92,22 +97,4 @@ def refuse_broadcast_writes(contract: Contract, views: Sequence[Any]) -> None:
         steps = zip(view.shape, view.strides, strict=True) if view.numel else ()
         if any(size > 1 and stride == 0 for size, stride in steps):
             problem = f"{contract.names[index]} is overwritten, so it cannot be a broadcast view"
-            raise refusal(contract, problem, views)
-
-
-def refusal(contract: Contract, problem: str, values: Sequence[Any]) -> ArgumentError:
-    """As Contract.refusal, for values that may be anything."""
-    pairs = zip(contract.names, values, strict=True)
-    found = ", ".join(f"{name}={abridged(value, _show)}" for name, value in pairs)
-    return ArgumentError(f"{contract.name}: {problem}", found=found)
-
-
-def _type_name(value: Any) -> str:
-    kind = Tensor if isinstance(value, Tensor) else type(value)
-    foreign = kind.__name__ == "Tensor" and kind is not Tensor
-    return f"{kind.__module__}.Tensor" if foreign else kind.__name__
-
-
-def _show(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 and "\n" not in text else f"a {_type_name(value)}"
+            raise contract.refusal(problem, views, show)

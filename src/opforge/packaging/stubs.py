@@ -70,14 +70,10 @@ def _function(folder: OperatorFolder) -> str:
 
 
 def _of_contract(contract: Contract) -> str:
-    words = []
-    for parameter in contract.parameters:
-        if parameter.keyword_only and "*" not in words:
-            words.append("*")
-        words.append(f"{parameter.name}: {_type(parameter)}{_default(parameter)}")
+    parameters = contract.declaration(lambda each: f"{each.name}: {_type(each)}{_default(each)}")
     results = ["Tensor" + " | None" * (name in contract.optional) for name in contract.returned]
     result = f"tuple[{', '.join(results)}]" if results[1:] else "".join(results) or "None"
-    return f"({', '.join(words)}) -> {result}"
+    return f"({parameters}) -> {result}"
 
 
 def _type(parameter: Parameter) -> str:

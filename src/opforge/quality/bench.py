@@ -12,7 +12,6 @@ import torch
 from opforge.contract import DType
 from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.calls import describe_call
-from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, make_cases, read_samples
 from opforge.quality.lists import tensors_in
 from opforge.quality.subject import Subject, differentiable, preferring, with_gradients
@@ -141,7 +140,7 @@ def _forward(
     """The call to time, and the tensors that it must read and write."""
     run = subject.contract.invoke(functools.partial(functools.partial, function), case.args)
     overwritten = [case.args[index] for index in subject.contract.overwritten]
-    return run, tensors_in([*case.args, *overwritten, *as_tuple(run())])
+    return run, tensors_in([*case.args, *overwritten, *subject.contract.as_outputs(run())])
 
 
 def _backward(

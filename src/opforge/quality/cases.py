@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opforge.contract import Contract, DType, Tensor, float32, int64
+from opforge.contract import Contract, DType, Tensor
+from opforge.contract.dtypes import float32, int64
 from opforge.contract.samples import Sample, integers
 from opforge.contract.signature import NO_DEFAULT, SEED_SHAPE, Kind, Parameter
 from opforge.errors import Error, suggestion

@@ -9,7 +9,6 @@ import torch
 from opforge.contract import Contract
 from opforge.contract.accuracy import Check, Tolerance, gradient_of
 from opforge.errors import Error
-from opforge.frameworks.torch.runners import as_tuple
 from opforge.quality.cases import Case, is_arithmetic
 from opforge.quality.compare import Answers
 from opforge.quality.lists import Named, argument_of, named_tensors, tensors_in
@@ -92,7 +91,7 @@ class Oracle:
         return dict(zip(named, gradients, strict=True))
 
     def _call_reference(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        return as_tuple(self._contract.invoke(self._reference, args))
+        return self._contract.as_outputs(self._contract.invoke(self._reference, args))
 
     @cached_property
     def _outputs(self) -> Answers | None:

@@ -12,7 +12,6 @@ from opforge.contract import Contract
 from opforge.frameworks.package import present
 from opforge.frameworks.torch.binding import Binding
 from opforge.frameworks.torch.devices import place_of
-from opforge.frameworks.torch.runners import as_tuple
 from opforge.project.model import Project
 from opforge.quality.lists import itemwise, tensors_in
 from opforge.runtime import registry, scope
@@ -41,7 +40,7 @@ class Subject:
     def positional(self, function: Callable[..., Any]) -> Outputs:
         """A function with the operator's parameters, taking them in order and giving a tuple."""
         contract = self.contract
-        return lambda *args: as_tuple(contract.invoke(function, args))
+        return lambda *args: contract.as_outputs(contract.invoke(function, args))
 
     @property
     def function(self) -> Callable[..., Any]:

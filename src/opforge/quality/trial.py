@@ -8,7 +8,7 @@ import torch
 
 from opforge.contract import Contract
 from opforge.frameworks.torch.calls import describe_call
-from opforge.frameworks.torch.runners import as_callable, as_tuple, make_runner
+from opforge.frameworks.torch.runners import make_runner
 from opforge.quality.cases import Case
 from opforge.quality.lists import Named, items, itemwise, named_tensors
 from opforge.quality.memory import (
@@ -23,6 +23,7 @@ from opforge.quality.memory import (
 from opforge.quality.oracle import Oracle
 from opforge.quality.subject import Subject, preferring
 from opforge.runtime.implementations import Implementation
+from opforge.runtime.site import as_callable
 
 
 class Declined(Exception):
@@ -88,7 +89,7 @@ class Trial:
                 raise Declined(prepared)
             allocator = memory.allocator(contract.outputs + contract.sizes)
             runner = make_runner(contract, implementation.id, prepared, call, place, allocator)
-            results = self.oracle.results(as_tuple(as_callable(runner)(*args)), args)
+            results = self.oracle.results(contract.as_outputs(as_callable(runner)(*args)), args)
         read_only = [index for index in contract.holders if index not in contract.overwritten]
         before = named_tensors(contract, self.case.args, read_only)
         for name, after in named_tensors(contract, args, read_only).items():

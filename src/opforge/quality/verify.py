@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from opforge.contract import complex128, float64
 from opforge.contract.accuracy import Check
+from opforge.contract.dtypes import complex128, float64
 from opforge.errors import Error
 from opforge.frameworks.torch.devices import place_of
 from opforge.project.kernels import REFERENCE

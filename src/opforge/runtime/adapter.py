@@ -46,10 +46,7 @@ class View(Tensor):
         alignment: int,
         contiguous: bool,
     ) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.bounded = False
-        self.strides = strides
+        super().__init__(shape, dtype, strides=strides)
         self.alignment = alignment
         self.contiguous = contiguous
 

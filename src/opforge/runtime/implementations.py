@@ -1,6 +1,5 @@
 """The kinds of implementation. Each accepts a call with a plan, or declines it with a reason."""
 
-import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -139,9 +138,7 @@ class Python(Implementation):
             return self._named_function()
 
         def function(*args: Any, **kwargs: Any) -> Any:
-            bound = inspect.signature(contract.function).bind(*args, **kwargs)
-            bound.apply_defaults()
-            values = list(bound.arguments.values())
+            values = contract.bind(*args, **kwargs)
             if reason := growth.why_too_old(contract, callee.count, values):
                 raise Error(f"{self.id} of {contract.name} {reason}", fix="add that parameter")
             return callee(*values)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from opforge.contract import Contract, Tensor, dtypes, int64, uint8
+from opforge.contract import Contract, Tensor
+from opforge.contract.dtypes import BY_NAME, int64, uint8
 from opforge.errors import ArgumentError, Error, KernelError
 from opforge.runtime import _caller
 from opforge.runtime.adapter import Call, Planned, View, dense_strides, fresh
@@ -12,7 +13,7 @@ from opforge.runtime.kernel import parameter_kinds
 _VIEWS = _caller.host(
     View,
     lambda view: (view.alignment, view.shape, view.strides, view.dtype, 0, 0),
-    {dtype: dtype for dtype in dtypes.BY_NAME.values()},
+    {dtype: dtype for dtype in BY_NAME.values()},
     None,
 )
 """To the engine, descriptions of tensors are one more framework's tensors."""

@@ -12,7 +12,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from opforge.contract import Contract, DType, Tensor, int64
+from opforge.contract import Contract, DType, Tensor
+from opforge.contract.dtypes import int64
 from opforge.contract.signature import Kind
 from opforge.runtime.implementations import Native
 from opforge.runtime.kernel import LAUNCH_ONLY, Kernel

@@ -37,7 +37,7 @@ class Binding:
         return returned if len(returned) > 1 else returned[0]
 
     def which(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
-        node, operands = self._split(arguments.binder(self.contract)(*args, **kwargs))
+        node, operands = self._split(self.contract.bind(*args, **kwargs))
         leading = self.contract.leading_tensor([*map(operands.get, self.contract.names)])
         if calls.is_traced(leading) or not isinstance(leading, jax.Array):
             device = jax.devices()[0]

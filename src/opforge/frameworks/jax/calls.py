@@ -1,7 +1,7 @@
 """Checks a call's arguments, and splits them into what is fixed and what a computation is given."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from opforge.contract import Contract, DType, Tensor, dtypes
 from opforge.contract.signature import SEED_SHAPE, Kind, Parameter
 from opforge.errors import ArgumentError
 from opforge.frameworks import arguments
+from opforge.frameworks.arguments import Variable, WrongType
 from opforge.frameworks.numpy.dtypes import own_dtype, own_value
 
 _ARRAYS = (jax.Array, np.ndarray)
@@ -20,15 +21,6 @@ _WIDER = {
     dtypes.float32: dtypes.float64,
     dtypes.complex64: dtypes.complex128,
 }
-
-
-class Variable(NamedTuple):
-    """A launch-only number that is an operand, so that a new value compiles nothing."""
-
-    kind: Kind
-
-    def __repr__(self) -> str:
-        return f"a variable {self.kind.name.lower()}"
 
 
 def is_traced(values: Any) -> bool:
@@ -83,13 +75,13 @@ def _plain(parameter: Parameter, value: Any) -> Any:
     if type(value) is not Tensor or parameter.kind not in _NUMBERS or value.shape:
         return arguments.plain(parameter, value)
     if not parameter.launch_only:
-        raise arguments.Unfit(
+        raise WrongType(
             f"{parameter.name} must be a Python {parameter.type_name}, not an array; "
             "under jit, name it in static_argnames"
         )
     kinds = (Kind.INT, Kind.FLOAT) if parameter.kind is Kind.FLOAT else (parameter.kind,)
     if not any(jnp.issubdtype(np.dtype(value.dtype.name), _NUMBERS[kind]) for kind in kinds):
-        raise arguments.Unfit(f"{parameter.name} must be {parameter.type_name}, not {value.dtype}")
+        raise WrongType(f"{parameter.name} must be {parameter.type_name}, not {value.dtype}")
     return Variable(parameter.kind)
 
 

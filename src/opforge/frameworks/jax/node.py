@@ -11,7 +11,7 @@ import numpy as np
 from opforge import platforms
 from opforge.contract.signature import Kind
 from opforge.errors import Error
-from opforge.frameworks.jax.calls import Variable
+from opforge.frameworks.arguments import Variable
 from opforge.frameworks.numpy.dtypes import numpy_dtype
 from opforge.runtime import _caller, scope, script, selection
 from opforge.runtime.adapter import Call, Device, count_cores, fresh

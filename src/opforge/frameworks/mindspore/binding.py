@@ -13,7 +13,6 @@ from mindspore.ops import PrimitiveWithInfer
 
 from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
-from opforge.frameworks.arguments import binder
 from opforge.frameworks.mindspore import compat
 from opforge.frameworks.mindspore.calls import (
     eager_values,
@@ -69,8 +68,6 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
     def add_function(self) -> None:
         contract = self._contract
         own = unused_prefix((contract.name, *contract.names))
-        positional = [_declaration(p) for p in contract.parameters if not p.keyword_only]
-        keywords = [_declaration(p) for p in contract.parameters if p.keyword_only]
         call = f"{own}call_{next(_serial)}"
         setattr(self._ops, call, self)
         source = _FUNCTION.format(
@@ -78,7 +75,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
             call=call,
             own=own,
             name=contract.name,
-            parameters=", ".join([*positional, "*", *keywords] if keywords else positional),
+            parameters=contract.declaration(_declaration),
             body="\n    ".join(_body(contract, own, call)),
         )
         function = add_function(self._ops, contract.name, source)
@@ -95,7 +92,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         return {"dtype": None, "shape": None, "value": None, "fn": (function,)}
 
     def which(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
-        values = eager_values(self._contract, binder(self._contract)(*args, **kwargs))
+        values = eager_values(self._contract, self._contract.bind(*args, **kwargs))
         values, _ = mixed_precision(self._contract, values)
         call = make_call(values, self._contract.infer(values))
         return selection.explain(self._operator, call, scope.current.get().policy)

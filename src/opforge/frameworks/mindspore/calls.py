@@ -1,7 +1,7 @@
 """Checks a call's arguments, eager or in a graph, and describes them to the runtime."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
 
@@ -11,6 +11,7 @@ from opforge.contract.autocast import NARROW, casts
 from opforge.contract.signature import Kind, Parameter
 from opforge.errors import Error
 from opforge.frameworks import arguments
+from opforge.frameworks.arguments import Variable
 from opforge.runtime.adapter import Call, Device, count_cores, fresh
 
 MINDSPORE_DTYPES: dict[DType, Any] = {
@@ -18,15 +19,6 @@ MINDSPORE_DTYPES: dict[DType, Any] = {
 } | {dtypes.bool_: ms.bool_}
 OWN_DTYPES = {theirs: ours for ours, theirs in MINDSPORE_DTYPES.items()}
 _UNKNOWN_RANK = (-2,)
-
-
-class Variable(NamedTuple):
-    """A number that a graph is given only when it runs."""
-
-    kind: Kind
-
-    def __repr__(self) -> str:
-        return f"a variable {self.kind.name.lower()}"
 
 
 def own_dtype(dtype: Any) -> DType:
@@ -93,7 +85,7 @@ def graph_values(contract: Contract, abstracts: Sequence[Mapping[str, Any]]) -> 
     for index in contract.tensors:
         if values[index] is not None and values[index].shape == _UNKNOWN_RANK:
             problem = f"in a graph, {contract.names[index]} must have a fixed number of axes"
-            raise arguments.refusal(contract, problem, values)
+            raise contract.refusal(problem, values, arguments.show)
     return values
 
 
@@ -127,7 +119,7 @@ def _plain(parameter: Parameter, value: Any) -> Any:
         return arguments.plain(parameter, own_dtype(value) if isinstance(value, ms.Type) else value)
     fits = value.kind is parameter.kind or (value.kind, parameter.kind) == (Kind.INT, Kind.FLOAT)
     if not (fits and parameter.launch_only and value.kind is not Kind.INTS):
-        raise arguments.Unfit(
+        raise arguments.WrongType(
             f"in a graph, {parameter.name} must be a constant {parameter.type_name}"
         )
     return value

@@ -11,8 +11,9 @@ import mindspore as ms
 from opforge.contract import Contract, Tensor
 from opforge.contract.backward import gradient_names
 from opforge.contract.signature import Kind
+from opforge.frameworks.arguments import Variable
 from opforge.frameworks.mindspore import bridge, gradients, resizing
-from opforge.frameworks.mindspore.calls import Variable, make_call, mindspore_value, mixed_precision
+from opforge.frameworks.mindspore.calls import make_call, mindspore_value, mixed_precision
 from opforge.frameworks.mindspore.shapes import infer_open, is_open
 from opforge.frameworks.mindspore.source import make_function
 from opforge.runtime import script, selection

@@ -14,7 +14,8 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from opforge.contract import Tensor, uint8
+from opforge.contract import Tensor
+from opforge.contract.dtypes import uint8
 from opforge.errors import Error
 from opforge.frameworks.mindspore import bridge
 from opforge.runtime import _caller

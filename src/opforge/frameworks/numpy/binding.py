@@ -98,7 +98,7 @@ class Binding(Site):
         return result[:count] if count > 1 else result[0]
 
     def which(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
-        call = self._call(self._completed(arguments.binder(self.contract)(*args, **kwargs)))
+        call = self._call(self._completed(self.contract.bind(*args, **kwargs)))
         return selection.explain(self.operator, call, scope.current.get().policy)
 
     def choose(self, *args: Any) -> Chosen:

@@ -1,7 +1,6 @@
 """One operator as a PyTorch user calls it."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -21,24 +20,12 @@ from opforge.frameworks.torch.calls import (
 )
 from opforge.frameworks.torch.devices import place_of, torch_value
 from opforge.frameworks.torch.random import draw_seed
-from opforge.frameworks.torch.registered import UNHANDLED, Registered
+from opforge.frameworks.torch.registered import Registered
 from opforge.frameworks.torch.runners import make_runner
 from opforge.runtime import scope, selection
 from opforge.runtime.registry import Operator
 from opforge.runtime.site import Chosen, Site
 
-# Dynamo cannot trace the compiled caller, and any *args wrapper would double the cost of a call.
-_FUNCTION = """
-def make({own}compiling, {own}number, {own}dtype, {own}draw, {own}registered, {own}call):
-    def {name}({parameters}):{draws}
-        if {own}compiling():
-            return {own}registered({converted}){pick}
-        return {own}call({arguments}){pick}
-    return {name}
-"""
-_DRAW = """
-        if {seed} is None:
-            {seed} = {own}draw({leading})"""
 _CONVERTERS = {Kind.INT: "number", Kind.FLOAT: "number", Kind.BOOL: "number", Kind.DTYPE: "dtype"}
 
 
@@ -46,10 +33,9 @@ class Binding(Site):
     def __init__(self, operator: Operator, ops: ModuleType) -> None:
         super().__init__(operator, host.attach())
         self._gradients = Gradients(operator, ops)
-        site, run = self.compiled, self.compiled.run
-        differentiable = self._gradients.recorder(run)
-        attempt = host.gate(site, host.BELOW_AUTOGRAD, lambda *_: UNHANDLED, differentiable)
-        self._op = Registered.of(operator, run, attempt, self._gradients).call
+        site = self.compiled
+        differentiable = self._gradients.recorder(site.run)
+        self._op = Registered.of(self, self._gradients).call
         call = host.gate(site, host.OBSERVERS, self._observed, differentiable)
         self._past_autocast = host.gate(site, host.BESIDES_AUTOCAST, self._dispatch, differentiable)
         self._is_uncast = transforms.uncast_test(self.contract)
@@ -68,9 +54,7 @@ class Binding(Site):
         return self._explain(*args, **kwargs)
 
     def _explain(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
-        bound = inspect.signature(self.direct).bind(*args, **kwargs)
-        bound.apply_defaults()
-        values = list(bound.arguments.values())
+        values = self.contract.bind(*args, **kwargs)
         unseeded = [index for index in self.contract.drawn if values[index] is None]
         for index in unseeded:  # Asking must not move the generator.
             values[index] = torch.zeros(SEED_SHAPE, dtype=torch.int64)
@@ -140,35 +124,23 @@ def _with_front(front: Callable[..., Any], direct: Any) -> Any:
 
 
 def _thin_function(contract: Contract, module: str, registered: Any, call: Any) -> Any:
-    positional = [p.name for p in contract.parameters if not p.keyword_only]
-    keywords = [p.name for p in contract.parameters if p.keyword_only]
-    count = len(contract.returned)
-    own = unused_prefix((contract.name, *contract.names))
-    source = _FUNCTION.format(
-        own=own,
-        name=contract.name,
-        draws="".join(
-            _DRAW.format(own=own, seed=contract.names[i], leading=contract.names[contract.leading])
-            for i in contract.drawn
-        ),
-        parameters=", ".join([*positional, "*", *keywords] if keywords else positional),
-        arguments=", ".join(contract.names),
-        converted=", ".join(
-            f"{own}{_CONVERTERS[p.kind]}({p.name})" if p.kind in _CONVERTERS else p.name
-            for p in contract.parameters
-        ),
-        pick="" if count == len(contract.outputs) else "[0]" if count == 1 else f"[:{count}]",
+    """Dynamo cannot trace the compiled caller, and a *args wrapper would double a call's cost."""
+    own, count = unused_prefix((contract.name, *contract.names)), len(contract.returned)
+    pick = "" if count == len(contract.outputs) else "[0]" if count == 1 else f"[:{count}]"
+    seeds = [contract.names[index] for index in contract.drawn]
+    converted = ", ".join(
+        f"{own}{_CONVERTERS[p.kind]}({p.name})" if p.kind in _CONVERTERS else p.name
+        for p in contract.parameters
     )
-    namespace: dict[str, Any] = {}
-    exec(compile(source, f"<opforge {contract.name}>", "exec"), namespace)
-    function = namespace["make"](
-        torch.compiler.is_dynamo_compiling, _number, torch_value, draw_seed, registered, call
-    )
-    declared = contract.function
-    function.__doc__ = declared.__doc__
-    function.__defaults__ = tuple(map(torch_value, declared.__defaults__ or ()))
-    function.__kwdefaults__ = {
-        name: torch_value(value) for name, value in (declared.__kwdefaults__ or {}).items()
-    }
-    function.__module__, function.__qualname__ = module, contract.name
+    body = [
+        *(f"if {s} is None: {s} = {own}draw({contract.names[contract.leading]})" for s in seeds),
+        f"if {own}compiling(): return {own}registered({converted}){pick}",
+        f"return {own}call({', '.join(contract.names)}){pick}",
+    ]
+    closure = {"compiling": torch.compiler.is_dynamo_compiling, "draw": draw_seed, "call": call}
+    closure |= {"number": _number, "dtype": torch_value, "registered": registered}
+    function = contract.define(body, {own + name: each for name, each in closure.items()})
+    function.__defaults__ = tuple(map(torch_value, function.__defaults__))
+    function.__kwdefaults__ = {n: torch_value(v) for n, v in function.__kwdefaults__.items()}
+    function.__module__ = module
     return function

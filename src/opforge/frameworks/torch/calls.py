@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from opforge.contract import Contract, Tensor
-from opforge.contract.operator import abridged
-from opforge.contract.signature import Kind, type_found
-from opforge.errors import ArgumentError
-from opforge.frameworks.arguments import refuse_broadcast_writes
+from opforge.contract.signature import Kind, Parameter
+from opforge.frameworks import arguments
 from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.devices import Place, own_dtype, own_value, place_of, torch_value
 from opforge.runtime.adapter import Call, View
@@ -19,31 +17,13 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.Proxy)
 
 def plain_arguments(contract: Contract, args: Sequence[Any]) -> list[Any]:
     """The arguments with NumPy's numbers and the like made plain. A wrong type raises."""
-    values = []
-    for parameter, value in zip(contract.parameters, args, strict=True):
-        try:
-            if parameter.kind is Kind.TENSOR and torch.overrides.is_tensor_like(value):
-                _require_dense(contract, parameter.name, value, args)
-            elif parameter.kind is Kind.TENSORS and isinstance(value, list | tuple):
-                value = list(value)
-                for place, item in enumerate(value):
-                    _require_dense(contract, f"{parameter.name}[{place}]", item, args)
-            elif not _is_symbolic(value):
-                value = torch_value(parameter.plain(own_value(_unboxed(value))))
-        except TypeError:
-            found = type_found(value, _type_name)
-            problem = f"{parameter.name} must be {parameter.type_name}, not {found}"
-            raise _refusal(contract, problem, args) from None
-        except OverflowError:
-            raise _refusal(contract, f"{parameter.name} does not fit in 64 bits", args) from None
-        values.append(value)
-    return values
+    return arguments.checked(contract, args, _plain, _type_name, _show)
 
 
 def common_device(contract: Contract, args: Sequence[Any]) -> torch.device:
     device: torch.device = contract.leading_tensor(args).device
     if any(tensor.device != device for _, tensor in contract.each_tensor(args)):
-        raise _refusal(contract, "the tensors must be on one device", args)
+        raise contract.refusal("the tensors must be on one device", args, _show)
     return device
 
 
@@ -51,7 +31,7 @@ def describe_call(contract: Contract, args: Sequence[Any]) -> tuple[Call, Place]
     """Run the contract on arguments of the right types."""
     place = place_of(common_device(contract, args))
     values = contract.map_tensors(_view, list(map(own_value, args)))
-    refuse_broadcast_writes(contract, values)
+    arguments.refuse_broadcast_writes(contract, values)
     private = private_layouts(contract, args, place)
     return Call(values, contract.infer(values), place.device, private), place
 
@@ -67,14 +47,26 @@ def private_layouts(contract: Contract, args: Sequence[Any], place: Place) -> st
 def require_memory(contract: Contract, args: Sequence[Any]) -> None:
     for index, tensor in contract.each_tensor(args):
         if tensor.numel() and not tensor.untyped_storage().nbytes():
-            raise _refusal(contract, f"the memory of {contract.names[index]} has been freed", args)
+            problem = f"the memory of {contract.names[index]} has been freed"
+            raise contract.refusal(problem, args, _show)
 
 
-def _require_dense(contract: Contract, name: str, value: Any, args: Sequence[Any]) -> None:
+def _plain(parameter: Parameter, value: Any) -> Any:
+    if parameter.kind is Kind.TENSOR and torch.overrides.is_tensor_like(value):
+        return _dense(parameter.name, value)
+    if parameter.kind is Kind.TENSORS and isinstance(value, list | tuple):
+        return [_dense(f"{parameter.name}[{place}]", item) for place, item in enumerate(value)]
+    if _is_symbolic(value):
+        return value
+    return torch_value(parameter.plain(own_value(_unboxed(value))))
+
+
+def _dense(name: str, value: Any) -> Any:
     if not torch.overrides.is_tensor_like(value):
-        raise _refusal(contract, f"{name} must be Tensor, not {type(value).__name__}", args)
+        raise arguments.WrongType(f"{name} must be Tensor, not {type(value).__name__}")
     if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
-        raise _refusal(contract, f"{name} must be a dense tensor", args)
+        raise arguments.WrongType(f"{name} must be a dense tensor")
+    return value
 
 
 def _view(tensor: torch.Tensor) -> View:
@@ -97,13 +89,6 @@ def _is_symbolic(value: Any) -> bool:
     return any(isinstance(item, traced) for item in items)
 
 
-def _refusal(contract: Contract, problem: str, args: Sequence[Any]) -> ArgumentError:
-    found = ", ".join(
-        f"{name}={abridged(arg, _show)}" for name, arg in zip(contract.names, args, strict=True)
-    )
-    return ArgumentError(f"{contract.name}: {problem}", found=found)
-
-
 def _type_name(value: Any) -> str:
     return str(value) if isinstance(value, torch.dtype) else type(value).__name__
 
@@ -114,5 +99,4 @@ def _show(value: Any) -> str:
             return "a nested tensor"
         layout = "" if value.layout == torch.strided else f" ({value.layout})"
         return f"{Tensor(tuple(value.shape), own_dtype(value.dtype))} on {value.device}{layout}"
-    text = repr(value)
-    return text if len(text) <= 60 and "\n" not in text else f"a {type(value).__name__}"
+    return arguments.show(value)

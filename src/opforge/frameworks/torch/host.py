@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opforge.errors import Error
 from opforge.frameworks.torch import compat
 from opforge.frameworks.torch.devices import OWN_DTYPES, own_dtype
+from opforge.frameworks.versions import require
 from opforge.runtime import _caller, scope
 
-_OLDEST = (2, 9)
 _FORKED_WITHOUT_EXEC = 0x40
 """PF_FORKNOEXEC, among the flags in /proc/self/stat."""
 
@@ -43,8 +42,7 @@ def exporting_onnx() -> bool:
 
 @functools.cache
 def attach() -> "_caller.Host":
-    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
-        raise Error("this PyTorch is too old", needs="2.9 or later", found=torch.__version__)
+    require("PyTorch", "torch")
     if variable := compat.dispatch_keys_variable():
         _caller.watch_keys(*variable)
     return _caller.host(

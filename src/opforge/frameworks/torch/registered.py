@@ -10,14 +10,14 @@ import torch
 
 from opforge.contract import Contract
 from opforge.frameworks.imports import once_imported
-from opforge.frameworks.torch import compat, flops, transforms, varying
+from opforge.frameworks.torch import compat, flops, host, transforms, varying
 from opforge.frameworks.torch.autograd import Gradients
 from opforge.frameworks.torch.devices import torch_value
-from opforge.frameworks.torch.host import exporting_onnx
 from opforge.frameworks.torch.schema import free_name, has_stand_in, schema
 from opforge.runtime.registry import Operator
+from opforge.runtime.site import Site
 
-UNHANDLED = object()
+_UNHANDLED = object()
 """What `attempt` gives for a call that must go on through the dispatcher."""
 
 _DTENSOR = "torch.distributed.tensor"
@@ -36,14 +36,8 @@ class Registered:
     _defaults: list[Any]
 
     @classmethod
-    def of(
-        cls,
-        operator: Operator,
-        run: Callable[..., Any],
-        attempt: Callable[..., Any],
-        gradients: Gradients,
-    ) -> "Registered":
-        contract = operator.folder.contract
+    def of(cls, site: Site, gradients: Gradients) -> "Registered":
+        operator, contract, run = site.operator, site.contract, site.compiled.run
         key = (
             operator.folder.project.root,
             operator.package,
@@ -54,7 +48,10 @@ class Registered:
         registered = cls._all[key]
         registered.contract, registered.run, registered.gradients = contract, run, gradients
         registered._defaults = [torch_value(each.default) for each in contract.parameters]
-        registered.operator, registered.attempt = operator, attempt
+        registered.operator = operator
+        registered.attempt = host.gate(
+            site.compiled, host.BELOW_AUTOGRAD, lambda *_: _UNHANDLED, gradients.recorder(run)
+        )
         return registered
 
     def __init__(self, namespace: str, name: str, contract: Contract) -> None:
@@ -180,7 +177,7 @@ class Registered:
     def _autograd(self, keys: Any, *args: Any) -> Any:
         args = self._whole(args)
         # Plain tensors, as in a compiled graph, need no second trip through the dispatcher.
-        if (result := self.attempt(*args)) is not UNHANDLED:
+        if (result := self.attempt(*args)) is not _UNHANDLED:
             return result
         return self._watched_autograd(functools.partial(self._below, keys), args)
 
@@ -194,7 +191,7 @@ class Registered:
         dtensor = getattr(sys.modules.get(_DTENSOR), "DTensor", ())
         if any(isinstance(tensor, dtensor) for tensor in tensors):
             return self._on_dtensors(args)
-        if exporting_onnx():
+        if host.exporting_onnx():
             return self._decomposed(args, "ONNX form")
         if self.gradients.has_tangent(args):
             return self._decomposed(args, "forward-mode derivative")

@@ -10,16 +10,9 @@ from opforge.errors import KernelError
 from opforge.frameworks.torch import compat, host
 from opforge.frameworks.torch.devices import TORCH_DTYPES, Place, own_dtype
 from opforge.runtime.adapter import Call, FunctionPlan, Prepared, Thunk, View, dense_strides
-from opforge.runtime.site import as_callable as as_callable
 
 Runner = Callable[..., Any]
 Allocator = Callable[[View], Thunk]
-
-
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    return (
-        tuple(result) if isinstance(result, tuple | list) else () if result is None else (result,)
-    )
 
 
 def as_result(outputs: Sequence[Any]) -> Any:
