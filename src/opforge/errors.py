@@ -1,6 +1,6 @@
 """The failures that opforge expects, and the one shape that their messages have."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class Error(Exception):
@@ -38,3 +38,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(names)}" if names else ""
+
+
+def check_known(names: Iterable[str], known: Collection[str], problem: str) -> None:
+    """Raise Error for a name that is not known. In `problem`, {} stands for that name."""
+    for name in names:
+        if name not in known:
+            raise Error(repr(name).join(problem.rsplit("{}", 1)), fix=suggestion(str(name), known))

@@ -26,3 +26,14 @@ def scratch_folder(near: Path) -> Iterator[Path]:
     parent = next(filter(is_plain, parents))
     with tempfile.TemporaryDirectory("", "scratch-", parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+def replace_file(path: Path, data: bytes) -> Path:
+    """Write partial-* and rename it. Readers never see half a file, and mappings keep the old."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"partial-{os.urandom(8).hex()}")
+    try:
+        partial.write_bytes(data)
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -79,7 +79,7 @@ def test_a_scalar_is_a_tensor_with_no_axes_and_a_class_is_a_dtype(ops):
 
 def test_a_missing_or_surplus_argument_is_pythons_error(ops):
     for args in ([], [X, None, "sum", True]):
-        with pytest.raises(TypeError, match=r"reduce_rows\(\): (missing|too many)"):
+        with pytest.raises(TypeError, match=r"reduce_rows\(\) (missing|takes)"):
             ops.reduce_rows(*args)
 
 

@@ -313,8 +313,8 @@ def test_tools_that_hang_or_crash_are_findings(machine):
     for expected in (
         "error: cuda: nvidia-smi hung: it gave no answer in 5 s",
         "error: cuda: nvcc hung",
-        "error: ascend: npu-smi crashed (Segmentation fault)",
-        r"error: metax: mx-smi failed with status 3: no \x1b[2Jdriver",
+        "error: ascend: npu-smi crashed with signal 11 (Segmentation fault)",
+        r"error: metax: mx-smi exited with status 3: no \x1b[2Jdriver",
         "error: musa: mthreads-gmi printed more than 16 MiB",
     ):
         assert expected in done.stdout

@@ -12,7 +12,6 @@ import contextlib
 import errno
 import itertools
 import json
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from pathlib import Path
 from opforge.build.inputs import Inputs
 from opforge.digests import file_digest, key_of
 from opforge.errors import BuildError
-from opforge.folders import cache_root
+from opforge.folders import cache_root, replace_file
 
 _FORMAT = 1
 _KEEP_REPLACED_S = 3600
@@ -114,7 +113,7 @@ class Slot:
         for name, folder in links.items():
             if not (self.path / name).is_symlink():
                 (self.path / name).symlink_to(folder)
-        self._replace(library, built.read_bytes())
+        replace_file(library, built.read_bytes())
         if read is not None:
             record = {
                 "format": _FORMAT,
@@ -124,7 +123,7 @@ class Slot:
                 "links": list(links),
                 "inputs": read.document(),
             }
-            self._replace(self._record, json.dumps(record).encode())
+            replace_file(self._record, json.dumps(record).encode())
         return library
 
     @contextlib.contextmanager
@@ -144,14 +143,6 @@ class Slot:
     def _library_path(self, digest: str) -> Path:
         # New code needs a new name: the loader reuses whatever it already has under an old one.
         return self.path / f"{self._name}-{digest[:16]}{self._suffix}"
-
-    def _replace(self, path: Path, data: bytes) -> None:
-        partial = self.path / f"partial-{os.getpid()}"
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     def _sweep(self) -> None:
         """Remove what killed builders left, and libraries that were replaced some time ago."""

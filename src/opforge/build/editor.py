@@ -10,6 +10,7 @@ from opforge.build.builder import Builder
 from opforge.build.kernel import KernelRequest
 from opforge.build.project import Target
 from opforge.errors import Error, Unavailable
+from opforge.folders import replace_file
 from opforge.project.model import Project
 
 DATABASE = "compile_commands.json"
@@ -26,10 +27,8 @@ def write_compile_commands(project: Project, targets: Sequence[Target]) -> Path:
                     entries.setdefault(entry["file"], entry)  # gpu.cu serves several platforms.
         kept = [each for each in _read(path) if each["file"] not in entries]
         # CMake's users link this name to their build folder, whose file is not ours to change.
-        (partial := path.with_suffix(".partial")).write_text(
-            json.dumps([*kept, *entries.values()], indent=2) + "\n"
-        )
-        return partial.replace(path)
+        text = json.dumps([*kept, *entries.values()], indent=2) + "\n"
+        return replace_file(path, text.encode())
     except OSError as error:
         raise Error(f"cannot write {path}", found=str(error)) from None
 
@@ -38,9 +37,7 @@ def _entries(target: Target, builder: Builder) -> Iterator[dict[str, Any]]:
     request = KernelRequest(target.folder, target.platform, target.kernel)
     compiler, archs = builder.compiler(target.platform), target.archs()
     chosen = (() if isinstance(archs, str) else archs) or request.archs or compiler.default_archs
-    header = request.editor_header
-    header.parent.mkdir(parents=True, exist_ok=True)
-    header.write_bytes(request.header.encode())
+    header = replace_file(request.editor_header, request.header.encode())
     folders = [header.parent, *request.include_folders(request.dependencies())]
     flags = [*(f"-I{folder}" for folder in folders), *request.flags]
     for source in request.sources:

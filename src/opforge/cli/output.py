@@ -26,6 +26,11 @@ def print_error(message: str) -> None:
     say(f"error: {message}", stderr=True)
 
 
+def document(item: object, *keys: str) -> dict[str, Any]:
+    """Some attributes, for JSON. Keys are listed because they are public, and others are not."""
+    return {key: getattr(item, key) for key in keys}
+
+
 def print_json(document: Mapping[str, Any]) -> None:
     print(json.dumps(document, indent=2, default=str))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from opforge.errors import Error, suggestion
+from opforge.errors import Error, check_known
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,6 @@ def read_check(function: Callable[..., Any], available: Collection[str]) -> Chec
             f"the check {function.__name__} has too few parameters",
             needs="(got, expected), then any arguments or outputs by name",
         )
-    for name in names[2:]:
-        if name not in available:
-            raise Error(
-                f"the check {function.__name__}: {name!r} is not an argument or an output",
-                fix=suggestion(name, available),
-            )
+    problem = f"the check {function.__name__}: {{}} is not an argument or an output"
+    check_known(names[2:], available, problem)
     return Check(function, names[2:])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opforge.errors import Error, suggestion
+from opforge.errors import Error, check_known
 
 
 def gradient_names(outputs: Sequence[str]) -> tuple[str, ...]:
@@ -44,14 +44,8 @@ def read_rule(
     lists: Collection[str],
 ) -> Rule:
     uses = tuple(inspect.signature(function).parameters)
-    for names, known, problem in (
-        (targets, open_targets, "is not a tensor argument, is overwritten, or has a rule already"),
-        (uses, available, "is not an argument, an output, a gradient, ops or needs"),
-    ):
-        for name in names:
-            if name not in known:
-                raise Error(
-                    f"backward rule {function.__name__}: {name!r} {problem}",
-                    fix=suggestion(name, known),
-                )
+    rule = f"backward rule {function.__name__}: {{}} is not"
+    taken = "a tensor argument, is overwritten, or has a rule already"
+    check_known(targets, open_targets, f"{rule} {taken}")
+    check_known(uses, available, f"{rule} an argument, an output, a gradient, ops or needs")
     return Rule(function, targets, uses, len(targets) == 1 and targets[0] in lists)

@@ -12,7 +12,7 @@ from opforge.contract.dtypes import DType
 from opforge.contract.samples import VARIANTS
 from opforge.contract.signature import NO_DEFAULT, SEED_SHAPE, Kind, Parameter, read_signature
 from opforge.contract.tensor import Tensor
-from opforge.errors import ArgumentError, Error, suggestion
+from opforge.errors import ArgumentError, Error, check_known, suggestion
 
 Autocast = Literal["promote", "lower", "float32", "none"]
 Cases = Iterable[Mapping[str, Any]]
@@ -162,11 +162,7 @@ class Contract:
 
     def variants(self, *names: str) -> None:
         """Let verify make only these variants of the samples: negative, tiny, large or masked."""
-        for name in names:
-            if name not in VARIANTS:
-                raise Error(
-                    f"{self.name}: {name!r} is not a variant", fix=suggestion(str(name), VARIANTS)
-                )
+        check_known(names, VARIANTS, f"{self.name}: {{}} is not a variant")
         self.sample_variants = names
 
     def tolerance(self, *results: str, atol: float = 0.0, rtol: float = 0.0) -> None:
@@ -305,12 +301,8 @@ class Contract:
                 f"a tolerance or a check of {self.name} must name the results that it is for",
                 needs=f"some of {', '.join(map(repr, known))}",
             )
-        for name in results:
-            if name not in known:
-                raise Error(
-                    f"{self.name}: {name!r} is no output, overwritten argument or gradient",
-                    fix=suggestion(name, known),
-                )
+        problem = f"{self.name}: {{}} is no output, overwritten argument or gradient"
+        check_known(results, known, problem)
 
     def _check_tensors(self, values: Sequence[Any]) -> None:
         first: tuple[str, DType] | None = None

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shlex
-import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from opforge.errors import BuildError
 from opforge.platforms.process import started
+from opforge.platforms.tools import ending
 
 _PROGRESS_S = 5
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
@@ -55,15 +55,12 @@ class Steps:
             raise self.failure(cause, "install it, or correct the recipe") from None
         if status == 0:
             return
-        ending = f"ended with status {status}"
-        if status < 0:
-            ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         from opforge.explain.summary import summarize_failure  # Only a failure pays for it.
 
         output = self._output()
         first = summarize_failure(output).splitlines()
         last = [line[:300] for line in output.strip().splitlines()[-3:] if line not in first]
-        raise self.failure("\n".join([f"{shown} {ending}", *first, *last]), fix)
+        raise self.failure("\n".join([f"{shown} {ending(status)}", *first, *last]), fix)
 
     def failure(self, cause: str, fix: str = "") -> BuildError:
         return BuildError(

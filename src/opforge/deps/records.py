@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,7 @@ class Record:
     """The digest of each file that the build put under the prefix."""
 
     def to_json(self) -> str:
-        document = {"commit": self.commit, "options": self.options, "files": self.files}
-        return json.dumps(document, indent=2)
+        return json.dumps(asdict(self), indent=2)
 
 
 def record_path(name: str) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opforge import platforms
-from opforge.errors import Error, suggestion
+from opforge.errors import check_known
 
 ConfigSettings = Mapping[str, str | Sequence[str]] | None
 """What follows each -C on the command line. A repeated key gives a list."""
@@ -23,9 +23,7 @@ class Targets:
 def read_targets(config_settings: ConfigSettings = None) -> Targets:
     """From the command line's settings, else from the environment."""
     given = {key.strip().lower(): value for key, value in (config_settings or {}).items()}
-    for key in given:
-        if key not in _VARIABLES:
-            raise Error(f"{key!r} is not a setting of the build", fix=suggestion(key, _VARIABLES))
+    check_known(given, _VARIABLES, "{} is not a setting of the build")
 
     def words(key: str) -> list[str]:
         value = given.get(key, os.environ.get(_VARIABLES[key], ""))

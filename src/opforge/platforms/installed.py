@@ -14,7 +14,8 @@ GROUP = "opforge.platforms"
 
 
 def entry_points(group: str) -> list["EntryPoint"]:
-    """A group's entry points, sorted. Where there are none, the slow importlib is spared."""
+    """A group's entry points, sorted. Usually there are none, and then importlib.metadata is not
+    imported: that takes 35 ms, a tenth of a build that finds nothing changed, and this 1.5 ms."""
     if not any(_mentions(folder or ".", group.encode()) for folder in sys.path):
         return []
     from importlib import metadata

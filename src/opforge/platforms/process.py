@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import IO, Any, TypeVar
 
-from opforge.errors import BuildError, Error, suggestion
+from opforge.errors import BuildError, check_known
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -26,8 +26,7 @@ _MODES = ("auto", "never")
 def may_compile() -> bool:
     """What OPFORGE_BUILD says. Raises Error for a value that it cannot have."""
     setting = os.environ.get("OPFORGE_BUILD", "").strip().strip("\"'").lower() or "auto"
-    if setting not in _MODES:
-        raise Error(f"OPFORGE_BUILD cannot be {setting!r}", fix=suggestion(setting, _MODES))
+    check_known([setting], _MODES, "OPFORGE_BUILD cannot be {}")
     return setting == "auto"
 
 

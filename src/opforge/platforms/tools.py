@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import select
 import shlex
 import shutil
 import signal
@@ -40,52 +39,42 @@ def run(
         )
     except OSError as error:
         raise ToolFailure(f"{command[0]} cannot be run: {error.strerror}") from None
-    assert process.stdout is not None and process.stderr is not None
-    with process.stdout, process.stderr:
-        try:
-            pipes = (process.stdout.fileno(), process.stderr.fileno())
-            output, complaints = _collect(process, pipes, time.monotonic() + timeout_s)
-        except subprocess.TimeoutExpired:
-            raise ToolFailure(f"{name} hung: it gave no answer in {timeout_s:g} s") from None
-        except OverflowError:
-            raise ToolFailure(f"{name} printed more than {_MAX_OUTPUT_BYTES >> 20} MiB") from None
-        finally:
-            if process.returncode is None:
-                # A process that is stuck in a driver outlives even this, so the wait is short.
-                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait(0.2)
+    try:
+        output, complaints = (os.fsdecode(each or b"") for each in _wait(process, name, timeout_s))
+    finally:
+        for pipe in filter(None, (process.stdout, process.stderr)):
+            pipe.close()
+        if process.returncode is None:
+            # A process that is stuck in a driver outlives even this, so the wait is short.
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait(0.2)
     if process.returncode == 0:
         return output
-    ending = f"failed with status {process.returncode}"
-    if process.returncode < 0:
-        ending = f"crashed ({signal.strsignal(-process.returncode)})"
     said = " ".join(" ".join((complaints.strip() or output).strip().splitlines()[-3:]).split())
-    raise ToolFailure(f"{name} {ending}: {said[:300]}" if said else f"{name} {ending}")
+    raise ToolFailure(f"{name} {ending(process.returncode)}: {said[:300]}".removesuffix(": "))
 
 
-def _collect(
-    process: "subprocess.Popen[bytes]", pipes: Sequence[int], deadline: float
-) -> list[str]:
-    """Unlike communicate(), this does not wait for a daemon that has inherited the pipes."""
-    received = {pipe: bytearray() for pipe in pipes}
-    poller, still_open = select.poll(), len(pipes)
-    for pipe in pipes:
-        poller.register(pipe, select.POLLIN)
-    while still_open and time.monotonic() < deadline:
-        ended = process.poll() is not None
-        ready = poller.poll(0 if ended else 50)
-        if ended and not ready:
-            break
-        for pipe, _ in ready:
-            received[pipe] += (data := os.read(pipe, 1 << 16))
-            if len(received[pipe]) > _MAX_OUTPUT_BYTES:
-                raise OverflowError
-            if not data:
-                poller.unregister(pipe)
-                still_open -= 1
-    process.wait(max(deadline - time.monotonic(), 0))
-    return [os.fsdecode(bytes(data)) for data in received.values()]
+def _wait(process: "subprocess.Popen[bytes]", name: str, timeout_s: float) -> list[bytes | None]:
+    """In short turns, since a daemon that has inherited the pipes may keep them open for ever."""
+    deadline = time.monotonic() + timeout_s
+    while (ended := process.poll() is not None) or time.monotonic() < deadline:
+        try:
+            return [*process.communicate(timeout=0.05)]
+        except subprocess.TimeoutExpired as so_far:
+            printed = [so_far.output, so_far.stderr]
+        if any(len(each or b"") > _MAX_OUTPUT_BYTES for each in printed):
+            raise ToolFailure(f"{name} printed more than {_MAX_OUTPUT_BYTES >> 20} MiB")
+        if ended:
+            return printed
+    raise ToolFailure(f"{name} hung: it gave no answer in {timeout_s:g} s")
+
+
+def ending(status: int) -> str:
+    """How a process with this return code ended."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"crashed with signal {-status} ({signal.strsignal(-status)})"
 
 
 def banner(command: Sequence[str]) -> str:

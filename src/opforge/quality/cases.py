@@ -13,7 +13,7 @@ from opforge.contract import Contract, DType, Tensor
 from opforge.contract.dtypes import float32, int64
 from opforge.contract.samples import Sample, integers
 from opforge.contract.signature import NO_DEFAULT, SEED_SHAPE, Kind, Parameter
-from opforge.errors import Error, suggestion
+from opforge.errors import Error, check_known
 from opforge.frameworks.torch.devices import TORCH_DTYPES, own_dtype
 from opforge.quality.lists import items, tensors_in
 
@@ -96,12 +96,9 @@ def make_cases(
 def _make_case(
     contract: Contract, sample: Mapping[str, Any], dtype: DType, generator: torch.Generator
 ) -> Case:
-    named = {*sample, *sample.get("_gradients", ())}
-    for key in named - {*contract.names, "_label", "_gradients"}:
-        raise Error(
-            f"a sample of {contract.name} gives {key!r}, which is no parameter",
-            fix=suggestion(key, contract.names),
-        )
+    named = {*sample, *sample.get("_gradients", ())} - {"_label", "_gradients"}
+    problem = f"a sample of {contract.name} gives {{}}, which is no parameter"
+    check_known(named, contract.names, problem)
     sources = []
 
     def fill(name: str, described: Sample, dtype: torch.dtype) -> torch.Tensor:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
 
 from opforge.errors import Error
+from opforge.platforms import tools
 from opforge.quality.results import DeviceLost, Request, Result, Step, Watcher
 from opforge.quality.sanitize import Sanitized, take_over
 from opforge.runtime import registry, scope
@@ -124,7 +125,4 @@ class _Worker:
             return
 
     def ending(self) -> str:
-        status = self._process.wait()
-        if status >= 0:
-            return f"exited with status {status}"
-        return f"crashed with signal {-status} ({signal.strsignal(-status)})"
+        return tools.ending(self._process.wait())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from opforge import platforms
 from opforge.contract import Contract
-from opforge.errors import Error, suggestion
+from opforge.errors import Error, check_known, suggestion
 from opforge.project.kernels import REFERENCE, TRITON
 from opforge.project.model import OperatorFolder, Project, open_library
 from opforge.runtime import _caller
@@ -46,12 +46,9 @@ class Operator:
         forward = contract.backward_of
         implied = self.name.lower() == f"{forward}_backward".lower()
         others = [name for name in known if name != self.name]
-        if forward is not None and not implied and forward not in others:
-            raise Error(
-                f"{self.name} has backward_of={forward!r}, which is no other operator of "
-                f"{self.package}",
-                fix=suggestion(forward, others),
-            )
+        if forward is not None and not implied:
+            problem = f"{self.name} has backward_of={{}}, which is no other operator of"
+            check_known([forward], others, f"{problem} {self.package}")
         return contract
 
     def implementations(self) -> tuple[Implementation, ...]:

@@ -1,14 +1,11 @@
 import gc
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from opforge.cli.options import Json
-from opforge.cli.output import print_json, say
-
-if TYPE_CHECKING:
-    from opforge.diagnose.abi.check import Verdict
+from opforge.cli.output import document, print_json, say
 
 SHOWN = 40
 """Entries under one heading, without --all."""
@@ -84,7 +81,9 @@ def check(
     verdict = examine(library, against or ())
     problems = verdict.problems
     if json:
-        print_json(_verdict_document(verdict))
+        listed = [document(problem, "kind", "detail", "fix") for problem in problems]
+        rest = document(verdict, "libraries", "gpu_archs", "notes")
+        print_json({"ok": not problems, "problems": listed, **rest})
         raise typer.Exit(1 if problems else 0)
 
     shown = problems if everything else problems[:SHOWN]
@@ -99,16 +98,3 @@ def check(
     for note in verdict.notes:
         say(f"note: {note}")
     raise typer.Exit(1 if problems else 0)
-
-
-def _verdict_document(verdict: "Verdict") -> dict[str, Any]:
-    return {
-        "ok": not verdict.problems,
-        "problems": [
-            {"kind": problem.kind, "detail": problem.detail, "fix": problem.fix}
-            for problem in verdict.problems
-        ],
-        "libraries": verdict.libraries,
-        "gpu_archs": verdict.gpu_archs,
-        "notes": verdict.notes,
-    }

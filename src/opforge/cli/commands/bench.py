@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opforge.cli.options import Device, Json, Operators, ProjectPath, require_torch
-from opforge.cli.output import print_json, print_table, say
+from opforge.cli.output import document, print_json, print_table, say
 from opforge.contract.dtypes import BY_NAME
 from opforge.errors import Error, suggestion
 from opforge.project.model import open_project
 
 if TYPE_CHECKING:
     from opforge.quality.bench import Row
+
+_KEYS = ("op", "case", "direction", "candidate", "ours")
+_MEASURES = ("median_us", "spread", "wall_us", "gigabytes_per_s")
 
 
 def command(
@@ -64,22 +67,8 @@ def command(
     if plot:
         plotting.draw(groups, machine, plot)
     if json:
-        results = [_document(row) for rows in groups for row in rows]
+        results = [document(row, *_KEYS, *_MEASURES) for rows in groups for row in rows]
         print_json({"machine": machine, "results": results})
-
-
-def _document(row: "Row") -> dict[str, object]:
-    return {
-        "op": row.op,
-        "case": row.case,
-        "direction": row.direction,
-        "candidate": row.candidate,
-        "ours": row.ours,
-        "median_us": row.median_us,
-        "spread": row.spread,
-        "wall_us": row.wall_us,
-        "gigabytes_per_s": row.gigabytes_per_s,
-    }
 
 
 def _print_group(rows: Sequence["Row"]) -> None:

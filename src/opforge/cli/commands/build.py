@@ -10,7 +10,7 @@ from opforge.build.builder import Outcome
 from opforge.build.modes import Mode, choose_mode
 from opforge.build.project import build_project, find_targets
 from opforge.cli.options import Json, Operators, ProjectPath
-from opforge.cli.output import print_error, print_json, say
+from opforge.cli.output import document, print_error, print_json, say
 from opforge.errors import Error
 from opforge.packaging.stubs import STUB, is_current, write_stub
 from opforge.project.model import Project, open_project
@@ -106,15 +106,9 @@ def command(
 
 def _target_document(outcome: Outcome) -> dict[str, Any]:
     return {
-        "name": outcome.name,
-        "platform": outcome.platform,
+        **document(outcome, "name", "platform"),
         "impl": None if outcome.platform == _PLUGINS else f"vendor.{outcome.target}",
-        "status": outcome.status,
-        "reason": outcome.reason,
-        "path": outcome.path,
-        "archs": outcome.archs,
-        "elapsed_s": outcome.elapsed_s,
-        "warnings": outcome.warnings,
+        **document(outcome, "status", "reason", "path", "archs", "elapsed_s", "warnings"),
     }
 
 

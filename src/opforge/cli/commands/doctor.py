@@ -7,7 +7,7 @@ import typer
 import opforge
 from opforge import platforms
 from opforge.cli.options import Json
-from opforge.cli.output import print_error, print_json, print_table, say
+from opforge.cli.output import document, print_error, print_json, print_table, say
 from opforge.diagnose.doctor import PlatformReport, Report, examine
 from opforge.platforms import Finding
 
@@ -54,10 +54,7 @@ def _document(report: Report) -> dict[str, Any]:
                 "home": each.survey.home,
                 "compiler": _compiler(each),
                 "version": each.survey.version,
-                "devices": [
-                    {"name": device.name, "arch": device.arch, "driver": device.driver}
-                    for device in each.survey.devices
-                ],
+                "devices": [document(one, "name", "arch", "driver") for one in each.survey.devices],
                 "usable": each.why_unusable is None,
                 "reason": each.why_unusable,
             }
@@ -65,13 +62,7 @@ def _document(report: Report) -> dict[str, Any]:
         ],
         "frameworks": [{"name": n, "version": v} for n, v in report.frameworks.items()],
         "findings": [
-            {
-                "platform": name,
-                "severity": finding.severity,
-                "kind": finding.kind,
-                "summary": finding.summary,
-                "fix": finding.fix,
-            }
+            {"platform": name, **document(finding, "severity", "kind", "summary", "fix")}
             for name, finding in _findings(report)
         ],
     }

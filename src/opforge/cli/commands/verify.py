@@ -7,9 +7,11 @@ from typing import Annotated
 import typer
 
 from opforge.cli.options import Device, Json, Operators, ProjectPath, require_torch
-from opforge.cli.output import print_json, say
+from opforge.cli.output import document, print_json, say
 from opforge.project.model import open_project
 from opforge.quality.results import Request, Result
+
+_KEYS = ("op", "impl", "ok", "detail", "calls", "variants", "declined", "skipped")
 
 
 def command(
@@ -61,8 +63,8 @@ def command(
         print_json(
             {
                 "ok": passed,
-                "results": [_document(result) for result in results if not result.skipped],
-                "skipped": [_document(result) for result in results if result.skipped],
+                "results": [document(result, *_KEYS) for result in results if not result.skipped],
+                "skipped": [document(result, *_KEYS) for result in results if result.skipped],
             }
         )
     raise typer.Exit(0 if passed else 1)
@@ -73,19 +75,6 @@ def _parse_expectation(text: str) -> tuple[str, str]:
     if not name or not impl:
         raise typer.BadParameter(f"{text!r} is not like rms_norm=vendor.cpu", param_hint="--expect")
     return name, impl
-
-
-def _document(result: Result) -> dict[str, object]:
-    return {
-        "op": result.op,
-        "impl": result.impl,
-        "ok": result.ok,
-        "detail": result.detail,
-        "calls": result.calls,
-        "variants": result.variants,
-        "declined": result.declined,
-        "skipped": result.skipped,
-    }
 
 
 def _line(result: Result) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 import mindspore as ms
 
 from opforge.digests import file_digest, key_of
-from opforge.errors import Error, suggestion
+from opforge.errors import Error, check_known, suggestion
 from opforge.folders import cache_root
 from opforge.frameworks.mindspore import trial
 from opforge.frameworks.mindspore.passes.building import build_plugin, check_version
@@ -22,6 +21,7 @@ from opforge.frameworks.mindspore.passes.installation import Installation
 from opforge.frameworks.mindspore.passes.packed import packed_library
 from opforge.frameworks.mindspore.passes.settings import Plugin, read_plugins
 from opforge.platforms.process import captured
+from opforge.platforms.tools import ending
 from opforge.progress import say
 from opforge.project.model import Project
 
@@ -38,8 +38,7 @@ def register(project: Project, name: str, device: str) -> Path:
     if name not in plugins:
         fix = suggestion(name, plugins) or "declare it under [tool.opforge.plugins]"
         raise Error(f"{project.package} has no plugin {name!r}", fix=fix)
-    if (device := device.lower()) not in DEVICES:
-        raise Error(f"{device!r} is not a device of MindSpore", fix=suggestion(device, DEVICES))
+    check_known([device := device.lower()], DEVICES, "{} is not a device of MindSpore")
     plugin = plugins[name]
     # The MindSpore that is running, whatever MINDSPORE_ROOT says.
     installation = Installation(Path(ms.__file__).resolve().parent)
@@ -103,7 +102,7 @@ def _run_trial(plugin: Plugin, library: Path) -> str | None:
     if status == 0:
         return None
     if status < 0:
-        return f"the trial process crashed: {signal.strsignal(-status)}"
+        return f"the trial process {ending(status)}"
     lines = said.strip().splitlines()
     logged = [_LOG_PREFIX.sub("", line) for line in lines if _LOG_PREFIX.match(line)]
     raised = [line for line in lines if re.match(r"\w*(Error|Exception): ", line)]

@@ -14,7 +14,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from opforge.contract import Tensor
-from opforge.errors import ArgumentError, Error, suggestion
+from opforge.errors import ArgumentError, Error, check_known
 from opforge.frameworks.torch import transforms
 from opforge.frameworks.torch.devices import own_dtype, own_value
 from opforge.frameworks.torch.runners import as_result
@@ -107,11 +107,11 @@ class _Splits:
             return []
         available = {"parts": parts, **self._values}
         uses = inspect.signature(self._function).parameters
-        self._require_known(uses, available)
+        check_known(uses, available, f"{self._file}: splits cannot use {{}}")
         return list(map(self._checked, self._function(**{use: available[use] for use in uses})))
 
     def _checked(self, split: Split) -> Split:
-        self._require_known(split, self._tensors)
+        check_known(split, self._tensors, f"{self._file}: splits cannot use {{}}")
         for name in self._written:
             if name not in split and self._tensors[name] is not None:
                 raise Error(f"{self._file}: the split {split} leaves out {name}, which is written")
@@ -123,10 +123,6 @@ class _Splits:
                 raise Error(f"{self._file}: {name} is {tensor}, so it has no axis {axis}")
             axes[name] = axis % tensor.ndim
         return axes
-
-    def _require_known(self, names: Mapping[str, Any], known: Mapping[str, Any]) -> None:
-        for name in names.keys() - known.keys():
-            raise Error(f"{self._file}: splits cannot use {name!r}", fix=suggestion(name, known))
 
 
 def _choose(splits: _Splits, tensors: Mapping[str, DTensor], mesh: Sequence[int]) -> list[Split]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from packaging.version import InvalidVersion
 
 from opforge.build.builder import Builder, Outcome
 from opforge.errors import BuildError, Error, Unavailable
+from opforge.folders import replace_file
 from opforge.frameworks.mindspore.passes.installation import Installation, find_installation
 from opforge.frameworks.mindspore.passes.request import PLATFORM, PluginRequest
 from opforge.frameworks.mindspore.passes.settings import Plugin, read_plugins
@@ -81,12 +81,7 @@ def _output_path(plugin: Plugin, plugin_count: int) -> Path | None:
 
 
 def _deliver(library: Path, output: Path) -> Path:
-    partial = output.with_name(f".{output.name}.{os.getpid()}")
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(library, partial)
-        return partial.replace(output)  # A running program may have the old one mapped.
+        return replace_file(output, library.read_bytes())
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         raise BuildError("cannot write to MS_SO_OUTPUT", found=str(error)) from None

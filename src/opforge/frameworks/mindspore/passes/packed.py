@@ -3,11 +3,9 @@
 import json
 from pathlib import Path
 
-from filelock import FileLock
-
 from opforge.digests import file_digest
 from opforge.errors import BuildError, Error
-from opforge.folders import cache_root
+from opforge.folders import cache_root, replace_file
 from opforge.frameworks.mindspore.passes.building import build_plugins
 from opforge.frameworks.mindspore.passes.installation import Abi, Installation, find_installation
 from opforge.frameworks.mindspore.passes.settings import Plugin, read_plugins
@@ -70,8 +68,5 @@ def _record(library: Path, abi: Abi) -> Path:
     path = cache_root() / "plugins" / f"{digest[:20]}-{abi.version}-{abi.commit}.json"
     built_for = dict(zip(_ABI_KEYS, abi, strict=True))
     text = json.dumps({"sha256": digest, "mindspore": built_for}, indent=2) + "\n"
-    path.parent.mkdir(exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.is_file() or path.read_text() != text:
-            path.write_text(text)
-    return path
+    current = path.is_file() and path.read_text() == text
+    return path if current else replace_file(path, text.encode())
