@@ -35,7 +35,8 @@ def policy(
 
     A setting that is left out keeps the value of the enclosing block or the environment.
     """
-    inner = amended(scope.current.get().policy, prefer, per_op, allow, deny, strict)
+    outer = scope.current.get().policy
+    inner = amended(outer, prefer=prefer, per_op=per_op, allow=allow, deny=deny, strict=strict)
     with scope.following(inner), _backward_on_this_thread():
         yield
 

@@ -7,7 +7,7 @@ they only forward to frameworks/torch. Another framework adds nothing here.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 if TYPE_CHECKING:
     from opforge.platforms.base import Device, Toolchain
@@ -41,6 +41,12 @@ class Survey(NamedTuple):
     """PyTorch's `__version__` and `version`, read from its files, if it drives this platform."""
 
 
+def _ports() -> Any:
+    from opforge.frameworks.torch import ports  # It imports this package.
+
+    return ports
+
+
 class _FromPort:
     """A class attribute that a subclass may replace with a plain value."""
 
@@ -48,9 +54,7 @@ class _FromPort:
         self._field = field
 
     def __get__(self, platform: object, kind: type) -> Any:
-        from opforge.frameworks.torch.ports import port_of
-
-        return getattr(port_of(kind), self._field)
+        return getattr(_ports().port_of(kind), self._field)
 
 
 class Hooks:
@@ -61,18 +65,12 @@ class Hooks:
 
     def recognises(self, torch: Any) -> bool:
         """Whether this is a build of PyTorch for the platform. Reads only versions."""
-        from opforge.frameworks.torch.ports import port_of
-
-        return port_of(type(self)).recognises(torch)
+        return bool(_ports().port_of(type(self)).recognises(torch))
 
     def drives(self, torch: Any) -> bool:
         """Whether this build of PyTorch means this platform, and no other, by `torch_device`."""
-        from opforge.frameworks.torch.ports import drives
-
-        return drives(self, torch)
+        return bool(_ports().drives(self, torch))
 
     def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
         """Gives a device's architecture and streams."""
-        from opforge.frameworks.torch.access import open_built_in
-
-        return open_built_in(self, torch, index)
+        return cast(TorchDevice, _ports().port_of(type(self)).open(self, torch, index))

@@ -86,10 +86,5 @@ class Planned(NamedTuple):
     copies: list[View]
 
 
-class FunctionPlan(NamedTuple):
-    """A Python function that takes any layout, all by position, and returns its own outputs."""
-
-    function: Callable[..., Any]
-
-
-Prepared = Planned | FunctionPlan
+Prepared = Planned | Callable[..., Any]
+"""Or a Python function that takes any layout, all by position, and returns its own outputs."""

@@ -15,7 +15,7 @@ from opforge.platforms.tools import release
 from opforge.project.kernels import PYTHON_FRAMEWORK, PYTHON_PACKAGE, python_files
 from opforge.project.model import LIBRARY_ROOT, OperatorFolder
 from opforge.runtime import growth, libraries, plugin_sources
-from opforge.runtime.adapter import Call, Device, FunctionPlan, Planned, Prepared
+from opforge.runtime.adapter import Call, Device, Planned, Prepared
 from opforge.runtime.declarations import Declarations, missing_package, read_declarations
 from opforge.runtime.kernel import Kernel, load_kernel
 from opforge.runtime.plans import make_plan
@@ -180,7 +180,7 @@ class Python(Implementation):
         run, plan = self._callees
         if reason := self._why_too_old(run.count, call.values):
             return reason
-        prepared: Prepared | str = FunctionPlan(run.direct())
+        prepared: Prepared | str = run.direct()
         if getattr(module, "launch", None) is not None:
             strided, count = getattr(module, "STRIDED", False), len(contract.parameters)
             prepared = make_plan(contract, self.id, run.direct(), strided, count, call)

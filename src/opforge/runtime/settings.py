@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -23,33 +23,15 @@ _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 _log = logging.getLogger("opforge")
 
 
-def amended(
-    base: Policy,
-    prefer: Names | None,
-    per_op: Mapping[str, Names] | str | None,
-    allow: Names | None,
-    deny: Names | None,
-    strict: bool | str | None,
-) -> Policy:
+def amended(base: Policy, **given: Any) -> Policy:
     """The base with these settings in place of its own. per_op is merged operator by operator."""
-    changes: dict[str, Any] = {}
-    if prefer is not None:
-        changes["prefer"] = _choices(prefer, "prefer")
-    if per_op is not None:
-        orders = _orders(per_op, "per_op")
-        for problem in unknown_operators(orders, "per_op"):
-            raise problem
-        # A bare name speaks for every package, so it also replaces the outer block's full names.
-        kept = {
-            name: order for name, order in base.per_op if name.rpartition("::")[2] not in orders
-        }
-        changes["per_op"] = tuple(sorted((kept | orders).items()))
-    if allow is not None:
-        changes["allow"] = _filter(allow, "allow")
-    if deny is not None:
-        changes["deny"] = _filter(deny, "deny")
-    if strict is not None:
-        changes["strict"] = _switch(strict, "strict")
+    changes = {k: _SETTINGS[k][1](value, k) for k, value in given.items() if value is not None}
+    orders = dict(changes.get("per_op", ()))
+    for problem in _unknown_operators(orders, "per_op"):
+        raise problem
+    # A bare name speaks for every package, so it also replaces the outer block's full names.
+    kept = {name: order for name, order in base.per_op if name.rpartition("::")[2] not in orders}
+    changes["per_op"] = tuple(sorted((kept | orders).items()))
     return dataclasses.replace(base, **changes)
 
 
@@ -57,26 +39,23 @@ def amended(
 def environment_policy() -> Policy:
     """Read once, when it is first needed."""
     load_plugins()
-    orders = _orders(os.environ.get("OPFORGE_PER_OP", ""), "OPFORGE_PER_OP")
-    policy = Policy(
-        prefer=_choices(os.environ.get("OPFORGE_PREFER", ""), "OPFORGE_PREFER"),
-        per_op=tuple(sorted(orders.items())),
-        allow=_filter(os.environ.get("OPFORGE_ALLOW", ""), "OPFORGE_ALLOW"),
-        deny=_filter(os.environ.get("OPFORGE_DENY", ""), "OPFORGE_DENY"),
-        strict=_switch(os.environ.get("OPFORGE_STRICT", ""), "OPFORGE_STRICT"),
-    )
-    for problem in unknown_operators(orders, "OPFORGE_PER_OP"):  # Its package may load later.
-        _log.warning("opforge: %s", " ".join(str(problem).split()))
+    policy = Policy(**{name: _from_environment(name) for name in _SETTINGS})
+    for problem in _unknown_operators(dict(policy.per_op), "OPFORGE_PER_OP"):
+        _log.warning("opforge: %s", " ".join(str(problem).split()))  # Its package may load later.
     return policy
 
 
 def check_environment() -> None:
     """Raise what is otherwise a warning, for a command that has loaded all that it ever will."""
     size_plan_cache()
-    orders = _orders(os.environ.get("OPFORGE_PER_OP", ""), "OPFORGE_PER_OP")
-    for problem in unknown_operators(orders, "OPFORGE_PER_OP"):
+    for problem in _unknown_operators(dict(_from_environment("per_op")), "OPFORGE_PER_OP"):
         raise problem
     environment_policy()
+
+
+def _from_environment(name: str) -> Any:
+    variable, read = _SETTINGS[name]
+    return read(os.environ.get(variable, ""), variable)
 
 
 def check_choice(text: str, setting: str) -> str:
@@ -96,7 +75,7 @@ def size_plan_cache() -> None:
     _caller.resize_cache(int(text) if text else DEFAULT_CACHE_SIZE)
 
 
-def unknown_operators(names: Collection[str], setting: str) -> list[Error]:
+def _unknown_operators(names: Collection[str], setting: str) -> list[Error]:
     known = registry.operator_names() if names else set()
     return [
         Error(f"{setting} names {name!r}, which is no loaded operator", fix=suggestion(name, known))
@@ -137,7 +116,7 @@ def _filter(names: Names, setting: str) -> tuple[str, ...]:
     return _checked(sorted(_split(names, setting)), platforms.known(), "a platform", setting)
 
 
-def _orders(per_op: Mapping[str, Names] | str, setting: str) -> dict[str, tuple[str, ...]]:
+def _orders(per_op: Mapping[str, Names] | str, setting: str) -> tuple[tuple[str, Names], ...]:
     example = "rms_norm=vendor|reference;swiglu=portable"
     entries: list[tuple[str, Names]]
     if isinstance(per_op, str):
@@ -157,7 +136,7 @@ def _orders(per_op: Mapping[str, Names] | str, setting: str) -> dict[str, tuple[
         later = [word for word in words if "." in word and name not in registry.operator_names()]
         _choices([word for word in words if word not in later], setting)
         orders[name] = tuple(words)
-    return orders
+    return tuple(sorted(orders.items()))
 
 
 def _switch(value: bool | str, setting: str) -> bool:
@@ -165,3 +144,12 @@ def _switch(value: bool | str, setting: str) -> bool:
     if text not in _TRUTH:
         raise Error(f"{setting} is neither on nor off", needs=", ".join(_TRUTH), found=repr(value))
     return _TRUTH[text]
+
+
+_SETTINGS: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
+    "per_op": ("OPFORGE_PER_OP", _orders),
+    "prefer": ("OPFORGE_PREFER", _choices),
+    "allow": ("OPFORGE_ALLOW", _filter),
+    "deny": ("OPFORGE_DENY", _filter),
+    "strict": ("OPFORGE_STRICT", _switch),
+}

@@ -11,8 +11,9 @@ from opforge.runtime.plugins import load_plugins
 
 def command(project: ProjectPath = None, json: Json = False) -> None:
     """Show each operator's implementations, and why any is unavailable here."""
-    operators = [_describe(operator) for operator in _with_plugins(project)]
+    enrolled = registry.enrol(open_project(project))
     plugins = [{"name": name, "error": error} for name, error in load_plugins().items()]
+    operators = [*map(_describe, enrolled.values())]
     if json:
         print_json({"operators": operators, "plugins": plugins})
         return
@@ -33,12 +34,6 @@ def command(project: ProjectPath = None, json: Json = False) -> None:
         say(f"[{number}] {reason}")
     for plugin in plugins:
         say(f"plugin {plugin['name']}: {plugin['error'] or 'loaded'}")
-
-
-def _with_plugins(project: ProjectPath) -> list[registry.Operator]:
-    operators = registry.enrol(open_project(project))
-    load_plugins()
-    return list(operators.values())
 
 
 def _describe(operator: registry.Operator) -> dict[str, Any]:

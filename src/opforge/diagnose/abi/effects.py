@@ -19,26 +19,17 @@ _FOR_SUBCLASSES = frozenset(
     ["it is now final", "it is now pure virtual", "it is no longer virtual"]
 )
 _NO_SYMBOL = frozenset(["pure", "defaulted", "deleted"])
-_GAINED: dict[str, Finding] = {
-    "deleted": ("source", "it is now deleted"),
-    "explicit": ("source", "it is now explicit"),
-    "final": ("source", "it is now final"),
-    "pure": ("source", "it is now pure virtual"),
-    "scoped": ("source", "it is now an enum class"),
-    "static": ("binary", "it is now static"),
-    "virtual": ("binary", "it is now virtual"),
-    "noexcept": ("none", "it is now noexcept"),
+_FLAGS: dict[str, tuple[str, Effect, Effect]] = {
+    "deleted": ("deleted", "source", "none"),
+    "explicit": ("explicit", "source", "none"),
+    "final": ("final", "source", "none"),
+    "pure": ("pure virtual", "source", "none"),
+    "scoped": ("an enum class", "source", "none"),
+    "static": ("static", "binary", "source"),
+    "virtual": ("virtual", "binary", "source"),
+    "noexcept": ("noexcept", "none", "none"),
 }
-_LOST: dict[str, Finding] = {
-    "static": ("source", "it is no longer static"),
-    "virtual": ("source", "it is no longer virtual"),
-    "deleted": ("none", "it is no longer deleted"),
-    "explicit": ("none", "it is no longer explicit"),
-    "final": ("none", "it is no longer final"),
-    "pure": ("none", "it is no longer pure virtual"),
-    "scoped": ("none", "it is no longer an enum class"),
-    "noexcept": ("none", "it is no longer noexcept"),
-}
+"""What each is called, and the effects of gaining and of losing it."""
 
 
 def same_type(first: str, second: str) -> bool:
@@ -103,8 +94,10 @@ def _differences(before: Declaration, after: Declaration) -> Iterator[Finding]:
             yield "source", f"it is now {level}"
     if before.kind != "enumerator":
         gained = after.flags - before.flags - (set() if before.parameters else {"explicit"})
-        yield from (_GAINED[flag] for flag in sorted(gained) if flag in _GAINED)
-        yield from (_LOST[flag] for flag in sorted(before.flags - after.flags) if flag in _LOST)
+        for flag in sorted(gained & _FLAGS.keys()):
+            yield _FLAGS[flag][1], f"it is now {_FLAGS[flag][0]}"
+        for flag in sorted((before.flags - after.flags) & _FLAGS.keys()):
+            yield _FLAGS[flag][2], f"it is no longer {_FLAGS[flag][0]}"
     elif "scoped" in after.flags - before.flags:
         yield "source", "it must now be qualified with its enum"
     yield from (("binary", f"it is no longer {t}") for t in sorted(before.traits - after.traits))

@@ -46,14 +46,9 @@ def gpu_architectures(path: Path) -> tuple[str, ...]:
 
 
 def serves(arch: str, device: str, platform: Platform) -> bool:
-    """Whether one image runs on a device.
-
-    `runs_on` takes PTX for granted, as opforge's own builds have it. Machine code alone stays
-    within its major version.
-    """
-    if arch.startswith("sm_") and _natural_order(arch)[1] // 10 != _natural_order(device)[1] // 10:
-        return False
-    return platform.runs_on([platform.parse_arch(arch) or arch], device)
+    """Whether one image runs on a device. `runs_on` takes PTX for granted, which sm_ lacks."""
+    fits = platform.has_machine_code if arch.startswith("sm_") else platform.runs_on
+    return fits([platform.parse_arch(arch) or arch], device)
 
 
 def _natural_order(arch: str) -> tuple[str, int, str]:

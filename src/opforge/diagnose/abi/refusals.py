@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from opforge.binaries.elf import Elf
 from opforge.binaries.mounts import noexec_mount
 from opforge.diagnose.abi.model import Problem
+from opforge.platforms.tools import release
 
 _SANITIZER = re.compile(r"lib(?:clang_rt\.)?(asan|hwasan|tsan|lsan)\b")
 _STATIC_TLS_ALIGNMENT = 64
@@ -76,8 +77,7 @@ def _static_tls(files: Sequence[Elf], notes: list[str]) -> Iterator[Problem]:
 
 
 def _may_make_stack_executable(program: Elf) -> bool:
-    version = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
-    if version < _FIRST_GLIBC_WITHOUT_EXECUTABLE_STACKS:
+    if release(platform.libc_ver()[1]) < _FIRST_GLIBC_WITHOUT_EXECUTABLE_STACKS:
         return True
     return program.needs_executable_stack or _tunable("execstack", 1) == 2
 

@@ -9,7 +9,7 @@ from opforge.contract import Contract, Tensor
 from opforge.errors import KernelError
 from opforge.frameworks.torch import compat, host
 from opforge.frameworks.torch.devices import TORCH_DTYPES, Place, own_dtype
-from opforge.runtime.adapter import Call, FunctionPlan, Prepared, Thunk, View, dense_strides
+from opforge.runtime.adapter import Call, Planned, Prepared, Thunk, View, dense_strides
 
 Runner = Callable[..., Any]
 Allocator = Callable[[View], Thunk]
@@ -28,8 +28,8 @@ def make_runner(
     allocator: Allocator | None = None,
 ) -> Any:
     """A callable, or one of the engine's plans. `allocator` gives the outputs and workspace."""
-    if isinstance(prepared, FunctionPlan):
-        return _function_runner(contract, impl, prepared.function, call)
+    if not isinstance(prepared, Planned):
+        return _function_runner(contract, impl, prepared, call)
     allocators = [
         *map(allocator or place.allocator, prepared.allocated),
         *map(place.allocator, prepared.copies),
