@@ -129,6 +129,6 @@ def test_the_manual_lists_every_setting():
     )
     manual = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
 
-    settings = set(re.findall(r'environ\.get\("(OPFORGE_\w+)', sources))
+    settings = set(re.findall(r'\("(OPFORGE_\w+)"', sources))
 
     assert len(settings) >= 7 and {name for name in settings if name not in manual} == set()
