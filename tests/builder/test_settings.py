@@ -45,6 +45,24 @@ def test_bad_settings_are_named(scaffold, text, message):
         open_project(scaffold)
 
 
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ('[tool.opforge.deps.unused]\nlibary = "libunused.so"', "did you mean 'library'"),
+        ('[tool.opforge.env.cdua]\nA = "1"', "did you mean 'cuda'"),
+        ("[tool.opforge.env.cuda]\nA = 1.5", "cannot be a variable's value"),
+    ],
+    ids=["deps", "platform", "value"],
+)
+def test_a_build_warns_of_a_mistake_in_a_table_that_it_does_not_use(tmp_path, table, message):
+    (tmp_path / "myops").mkdir()
+    (tmp_path / "pyproject.toml").write_text(f'[tool.opforge]\npackage = "myops"\n{table}')
+
+    said = cli("build", tmp_path).stderr
+
+    assert "warning" in said and message in said
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_settings_saved_on_windows_read_the_same(scaffold, encoding):
     text = '# café\r\n[tool.opforge.build]\r\nflags = ["-DNAME=é"]\r\n'

@@ -10,7 +10,9 @@ from opforge.build.kernel import KernelRequest
 from opforge.build.modes import Mode
 from opforge.errors import Error, Unavailable
 from opforge.platforms import Platform, process
+from opforge.progress import say
 from opforge.project.model import OperatorFolder, Project
+from opforge.tables import check_table
 
 
 class Target(NamedTuple):
@@ -77,6 +79,7 @@ def build_project(
     `exact` refuses a cached library that this machine's toolchain would not have made.
     """
     process.may_compile()  # A wrong value is one error, not a failure of each kernel.
+    _warn_of_mistakes(project)
     if not (targets := find_targets(project, platform_names, archs, operators)):
         return []
     hungriest = max((each.platform for each in targets), key=lambda each: each.job_memory_bytes)
@@ -106,3 +109,18 @@ def build_project(
         return outcome
 
     return process.in_parallel(build, targets, builder.turns(hungriest)[0])
+
+
+def _warn_of_mistakes(project: Project) -> None:
+    """In tables that this build may not use. The first release built in spite of them."""
+    env, recipes = (project.settings.sections.get(name, {}) for name in ("env", "deps"))
+    if project.home and (env or recipes):  # Other projects do not pay for the imports.
+        from opforge.deps.recipe import find_recipe
+        from opforge.platforms.environment import read_defaults
+
+        try:
+            read_defaults(env, project.home / "pyproject.toml")
+            for name in check_table(recipes, "[tool.opforge.deps]"):
+                find_recipe(name, recipes)
+        except Error as error:
+            say(f"warning: {error}")
