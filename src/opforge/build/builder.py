@@ -45,7 +45,7 @@ class Builder:
     ) -> None:
         self._on_start, self._job_memory_bytes = on_start, job_memory_bytes
         self.compilers: dict[str, Compiler] = {}
-        self._turns: tuple[int, threading.Semaphore] | None = None
+        self._job_limit: tuple[int, threading.Semaphore] | None = None
         self._lock = threading.Lock()
 
     def compiler(self, platform: Platform) -> Compiler:
@@ -54,14 +54,14 @@ class Builder:
                 self.compilers[platform.name] = Compiler(platform, platform.toolchain())
             return self.compilers[platform.name]
 
-    def turns(self, platform: Platform) -> tuple[int, threading.Semaphore]:
-        """How many compilers may run at once, and what holds them to that."""
+    def job_limit(self, platform: Platform) -> tuple[int, threading.Semaphore]:
+        """How many compilers may run at once, and the semaphore that enforces it."""
         with self._lock:
-            if self._turns is None:
+            if self._job_limit is None:
                 each_bytes = self._job_memory_bytes or platform.job_memory_bytes
                 jobs = job_count(each_bytes, free_memory_bytes())
-                self._turns = jobs, threading.Semaphore(jobs)
-            return self._turns
+                self._job_limit = jobs, threading.Semaphore(jobs)
+            return self._job_limit
 
     def recipe(self, request: Request, archs: Archs = ()) -> Recipe:
         """Raises Unavailable if the toolchain or a library that it needs is absent."""
@@ -80,7 +80,7 @@ class Builder:
 
         self._on_start(request.title(recipe.archs))
         request.before_compiling()
-        compilation = Compilation(recipe, *self.turns(request.platform))
+        compilation = Compilation(recipe, *self.job_limit(request.platform))
         library, built = recipe.slot.fill(compilation.library)
         elapsed_s, said = time.monotonic() - started, compilation.warnings()
         status: Status = "built" if built else "cached"
@@ -177,7 +177,7 @@ def _candidates(request: Request, archs: Archs, serves: Callable[[Archs], bool])
         usable = (one for one in entry.variant.archs if all(runs_on([one], each) for each in archs))
         return max(map(age, usable), default=[])
 
-    entries = [e for e in request.shelf.entries(request.variables) if serves(e.variant.archs)]
+    entries = [e for e in request.bucket.entries(request.variables) if serves(e.variant.archs)]
     return sorted(entries, key=newest_usable, reverse=True)
 
 

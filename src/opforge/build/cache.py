@@ -1,8 +1,8 @@
 """The build cache.
 
-A shelf holds every build of one kernel or plugin, and can be found with no compiler. In it is a
-slot for each toolchain and set of architectures, with a library and the record that vouches for it.
-Each source of a library that has several gets a shelf too, which holds objects.
+A bucket holds every build of one kernel or plugin, and can be found with no compiler. It has a slot
+for each toolchain and set of architectures, with a library and a record of that one's inputs.
+Each source of a library that has several gets a bucket too, which holds object files.
 
 Readers take no lock. A library is named by its digest and renamed into place before the record
 that points to it, so a killed or racing builder never leaves a half-made entry in use.
@@ -39,7 +39,7 @@ def unusable_cache(reason: str, full: bool) -> BuildError:
 
 @dataclass(frozen=True)
 class Variant:
-    """What tells the builds on a shelf apart, for a reader that has no compiler."""
+    """What tells the builds on a bucket apart, for a reader that has no compiler."""
 
     archs: tuple[str, ...]
     variables: Mapping[str, str]
@@ -107,7 +107,7 @@ class Slot:
     def publish(
         self, built: Path, variant: Variant, read: Inputs | None, links: Mapping[str, Path]
     ) -> Path:
-        """Keep a library. Without its inputs it serves this once, and is not vouched for."""
+        """Store a library. Without its inputs no record is written, so it is used only once."""
         digest = file_digest(built)
         library = self._library_path(digest)
         for name, folder in links.items():
@@ -156,7 +156,7 @@ class Slot:
                 library.unlink()
 
 
-class Shelf:
+class Bucket:
     def __init__(self, name: str, target: str, key: str, objects: bool = False) -> None:
         self._name = name[:100]  # Leaves room in a file's name.
         kind, self._suffix = ("objects", ".o") if objects else ("kernels", ".so")

@@ -1,4 +1,4 @@
-"""Carries out recipes: of kernels and graph passes alike."""
+"""Runs the commands of a recipe, for a kernel or a graph pass."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from opforge.binaries.elf import Elf
 from opforge.build.cache import Variant, unusable_cache
 from opforge.build.recipe import DEPFILE, LIBRARY, OBJECT, Recipe, part_object
 from opforge.build.scratch import Scratch, StepFailed
-from opforge.build.witness import Witness
+from opforge.build.tracker import InputTracker
 from opforge.errors import BuildError
 from opforge.folders import scratch_folder
 from opforge.platforms.process import in_parallel
@@ -22,8 +22,8 @@ _FROM_STUB = re.compile(r",?\n? *(?:In file included )?from \S*_kernel\.\w+:1(?=
 _SHOWN_WARNING_LINES = 60
 
 
-class Workshop(Scratch):
-    """A scratch folder that is ready for a recipe, and the witness of what happens there."""
+class Workspace(Scratch):
+    """A scratch folder with a recipe's files in it, and a tracker of what its commands read."""
 
     def __init__(self, folder: Path, recipe: Recipe, log: list[str], jobs: int) -> None:
         super().__init__(folder, {**recipe.links, **recipe.kept_links}, log)
@@ -31,16 +31,16 @@ class Workshop(Scratch):
         for name, text in recipe.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(os.fsencode(text))
-        self.witness = Witness(self, recipe.compiler, recipe.request.own_folders, recipe.files)
-        self.witness.configured(map(str, recipe.watched))
-        self.witness.before_compiling(recipe.request.flags)
+        self.tracker = InputTracker(self, recipe.compiler, recipe.request.own_folders, recipe.files)
+        self.tracker.configured(map(str, recipe.watched))
+        self.tracker.before_compiling(recipe.request.flags)
 
 
 class Compilation:
-    """The making of one library. `turns` is shared by all that may run compilers at once."""
+    """Builds one library. All compilations share `semaphore`, which limits their compilers."""
 
-    def __init__(self, recipe: Recipe, jobs: int, turns: threading.Semaphore) -> None:
-        self._recipe, self._jobs, self._turns = recipe, jobs, turns
+    def __init__(self, recipe: Recipe, jobs: int, semaphore: threading.Semaphore) -> None:
+        self._recipe, self._jobs, self._semaphore = recipe, jobs, semaphore
         self._log: list[str] = []
         self._said: list[str] = []
 
@@ -74,12 +74,12 @@ class Compilation:
     def _make(self, recipe: Recipe, again: bool = False) -> Path:
         """If an input changes meanwhile, it is made once more."""
         objects = self._objects(recipe)
-        with self._turns, _folder(recipe) as folder:
-            shop = Workshop(folder, recipe, self._log, self._jobs)
-            made = recipe.steps(shop) if recipe.steps else self._run(shop, recipe, objects)
+        with self._semaphore, _folder(recipe) as folder:
+            work = Workspace(folder, recipe, self._log, self._jobs)
+            made = recipe.steps(work) if recipe.steps else self._run(work, recipe, objects)
             if recipe is self._recipe:
                 _check_entry_point(recipe, made)
-            read = shop.witness.inputs(outputs_allowed=again)
+            read = work.tracker.inputs(outputs_allowed=again)
             for part, linked in zip(recipe.parts, objects, strict=True):
                 entry = part.slot.entry()
                 fresh = entry and entry.library == linked and not entry.fault()
@@ -105,19 +105,19 @@ class Compilation:
             raise StepFailed("".join(failures.get(part.source, "") for part in recipe.parts))
         return objects
 
-    def _run(self, shop: Workshop, recipe: Recipe, objects: list[Path]) -> Path:
-        shop.witness.flags([*recipe.compile[1:], *recipe.link[1:]])
+    def _run(self, work: Workspace, recipe: Recipe, objects: list[Path]) -> Path:
+        work.tracker.flags([*recipe.compile[1:], *recipe.link[1:]])
         if recipe.compile:
             ccache = shutil.which("ccache")
-            output = shop.run([ccache, *recipe.compile] if ccache else recipe.compile)
-            self._said.append(shop.with_real_paths(output))
-            shop.witness.compiled(_written(shop.folder / DEPFILE, recipe.compile[0]))
+            output = work.run([ccache, *recipe.compile] if ccache else recipe.compile)
+            self._said.append(work.with_real_paths(output))
+            work.tracker.compiled(_written(work.folder / DEPFILE, recipe.compile[0]))
         if not recipe.link:
-            return _written(shop.folder / OBJECT, recipe.compile[0])
+            return _written(work.folder / OBJECT, recipe.compile[0])
         for index, path in enumerate(objects):
-            shutil.copyfile(path, shop.folder / part_object(index))
-        shop.witness.linked(shop.run(recipe.link))
-        return _written(shop.folder / LIBRARY, recipe.link[0])
+            shutil.copyfile(path, work.folder / part_object(index))
+        work.tracker.linked(work.run(recipe.link))
+        return _written(work.folder / LIBRARY, recipe.link[0])
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opforge.build.archs import parse_archs
-from opforge.build.cache import Shelf
+from opforge.build.cache import Bucket
 from opforge.build.header import generate_header
 from opforge.build.modes import Mode
 from opforge.build.recipe import INCLUDE, Archs, Compiler, Recipe, Request, compiler_variables
@@ -49,7 +49,7 @@ class KernelRequest(Request):
         self.own_folders = (folder.project.home or folder.project.root, self.sources[0].parent)
         settings = astuple(replace(options, archs=())), self.recipes if options.needs else None
         key = key_of(self.sources, self.header, settings, INCLUDE, mode)
-        self.shelf = Shelf(folder.name, self.target, key)
+        self.bucket = Bucket(folder.name, self.target, key)
 
     def before_compiling(self) -> None:
         """Keep the editor's op.h up with the contract, once it has been asked for."""

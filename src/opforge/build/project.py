@@ -108,7 +108,7 @@ def build_project(
         on_finish(outcome := attempt(target))
         return outcome
 
-    return process.in_parallel(build, targets, builder.turns(hungriest)[0])
+    return process.in_parallel(build, targets, builder.job_limit(hungriest)[0])
 
 
 def _warn_of_mistakes(project: Project) -> None:

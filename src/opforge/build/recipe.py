@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opforge.build.cache import Shelf, Slot
+from opforge.build.cache import Bucket, Slot
 from opforge.digests import key_of
 from opforge.errors import Error
 from opforge.platforms import Platform, Toolchain
 
 if TYPE_CHECKING:
-    from opforge.build.compile import Workshop
+    from opforge.build.compile import Workspace
 
 INCLUDE = Path(__file__).resolve().parents[1] / "include"
 DEPFILE, OBJECT, LIBRARY = "kernel.d", "kernel.o", "kernel.so"
@@ -59,7 +59,7 @@ class Request(ABC):
     """The project's own."""
     variables: Mapping[str, str]
     own_folders: Sequence[Path]
-    shelf: Shelf
+    bucket: Bucket
     entry_point: str
     entry_macro: str
     """What a source writes to define that."""
@@ -96,7 +96,7 @@ class Recipe:
     compile: tuple[str, ...] = ()
     parts: tuple["Recipe", ...] = ()
     link: tuple[str, ...] = ()
-    steps: Callable[["Workshop"], Path] | None = None
+    steps: Callable[["Workspace"], Path] | None = None
     """Makes the library with another build system. `compile` then only names its tools."""
     watched: tuple[Path, ...] = ()
     """Files that decided the commands."""
@@ -109,11 +109,11 @@ class Recipe:
         request = self.request
         described = (self.archs, self.links, self.compile, request.variables, self.folder)
         if self.source and not self.link:
-            # Unlike the library's shelf, this outlasts a new contract or list of sources.
-            shelf = Shelf(request.name, request.target, key_of(self.source), objects=True)
-            return shelf.slot(key_of(*described), self.files)
+            # Unlike the library's bucket, this outlasts a new contract or list of sources.
+            bucket = Bucket(request.name, request.target, key_of(self.source), objects=True)
+            return bucket.slot(key_of(*described), self.files)
         parts = [part.slot.path for part in self.parts]
-        return request.shelf.slot(key_of(*described, self.kept_links, parts, self.link))
+        return request.bucket.slot(key_of(*described, self.kept_links, parts, self.link))
 
     def of_sources(
         self,

@@ -38,10 +38,10 @@ def forbidden(subject: str, command: str, found: str = "") -> BuildError:
     )
 
 
-class _Crew:
-    """The guards of what the threads of one in_parallel are running."""
+class _Batch:
+    """The commands that the threads of one in_parallel are running, so that all can be killed."""
 
-    def __init__(self, outer: "_Crew | None" = None) -> None:
+    def __init__(self, outer: "_Batch | None" = None) -> None:
         self._outer = outer
         self._lock = threading.Lock()
         self._guards: set[IO[bytes]] = set()
@@ -69,7 +69,7 @@ class _Crew:
                 guard.close()
 
 
-_crew: ContextVar[_Crew | None] = ContextVar("crew", default=None)
+_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
 
 
 def _in_group(leader: int) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _in_group(leader: int) -> dict[str, Any]:
 @contextlib.contextmanager
 def started(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """Popen, for a command that is killed with all its children when the block or we end."""
-    crew = _crew.get() or _Crew()
+    batch = _batch.get() or _Batch()
     with subprocess.Popen(
         _GUARD, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, **_in_group(0)
     ) as guard:
@@ -92,7 +92,7 @@ def started(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
                 command, stdin=subprocess.DEVNULL, **_in_group(guard.pid), **options
             ) as process:
                 try:
-                    with crew.including(guard.stdin):
+                    with batch.including(guard.stdin):
                         yield process
                 finally:
                     if process.poll() is None:
@@ -121,11 +121,11 @@ def in_parallel(
     """A map on threads. An exception, Ctrl-C included, stops the commands that they started."""
     from concurrent.futures import ThreadPoolExecutor
 
-    crew = _Crew(_crew.get())
-    with ThreadPoolExecutor(jobs, initializer=_crew.set, initargs=(crew,)) as pool:
+    batch = _Batch(_batch.get())
+    with ThreadPoolExecutor(jobs, initializer=_batch.set, initargs=(batch,)) as pool:
         try:
             return list(pool.map(function, items))
         except BaseException:
-            crew.stop()
+            batch.stop()
             pool.shutdown(cancel_futures=True)
             raise

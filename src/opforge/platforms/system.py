@@ -1,4 +1,4 @@
-"""Reading the machine: its fixed paths, device nodes and version files."""
+"""Reads the machine: its fixed paths, device nodes and version files."""
 
 import os
 import re

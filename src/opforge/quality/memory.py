@@ -66,8 +66,8 @@ class Guarded:
             (next(remaining), view.shape, TORCH_DTYPES[view.dtype], view.strides, 0),
         )
 
-    def trespass(self) -> str | None:
-        """Ask last: this poisons the tensors again, to leave only what lies outside them."""
+    def out_of_bounds_write(self) -> str | None:
+        """Call it last: it overwrites the tensors, so that only writes outside them show."""
         for name, buffer, inside in self._buffers:
             inside.fill_(self._poison)
             if len(hits := (buffer != self._poison).nonzero()):

@@ -1,4 +1,4 @@
-"""Looks in on the steps that PyTorch takes while it runs a reference."""
+"""Dispatch modes that intercept each ATen operator that a reference runs."""
 
 import re
 from collections.abc import Mapping, Sequence

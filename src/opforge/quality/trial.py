@@ -95,8 +95,8 @@ class Trial:
         for name, after in named_tensors(contract, args, read_only).items():
             if not same_bytes(after, before[name]):
                 raise Wrong(f"changed {name}, which is not declared Overwritten")
-        if trespass := memory.trespass():
-            raise Wrong(trespass)
+        if stray := memory.out_of_bounds_write():
+            raise Wrong(stray)
         return results
 
     def _placed(self, memory: Guarded, layout: str) -> list[Any]:

@@ -25,7 +25,7 @@ def host(
     was_forked: bool = False,
     /,
 ) -> Host:
-    """What a framework lends. One whose runners are all functions needs only the first four.
+    """A framework's callbacks. One that never launches a Plan needs only the first four.
 
     describe: a tensor's address, shape, strides in elements (None if contiguous), dtype, and
         DLPack's device type and index. It raises for a tensor that has none.

@@ -1,4 +1,4 @@
-"""Operators grow at the end, and an implementation may be older than their last parameters.
+"""Backward compatibility: an implementation may be older than an operator's last parameters.
 
 It then takes only the calls that leave those at their defaults, and is not given them. Here
 `count` is always how many of the contract's parameters an implementation takes.

@@ -26,7 +26,7 @@ class Implementation(ABC):
         self.folder = folder
         self.id = identifier
         self.kind = identifier.partition(".")[0]
-        self.minds_launch_only = False
+        self.depends_on_launch_only = False
         """Whether it turned out to be older than a launch-only parameter, whose value then decides
         if it can take a call."""
 
@@ -53,7 +53,7 @@ class Implementation(ABC):
 
     def _why_too_old(self, count: int, values: Sequence[Any]) -> str | None:
         contract = self.folder.contract
-        self.minds_launch_only = any(each.launch_only for each in contract.parameters[count:])
+        self.depends_on_launch_only = any(each.launch_only for each in contract.parameters[count:])
         return growth.why_too_old(contract, count, values)
 
 

@@ -1,4 +1,4 @@
-"""Sees to it that loading a kernel runs the files that are on disk.
+"""Loads a kernel library, making sure that no stale or wrong shared library runs in its place.
 
 The dynamic loader never reads a path twice, and answers a request for a name with whichever library
 first had that name. So a file that has changed since it was loaded is an error, and a kernel whose
@@ -196,11 +196,11 @@ def _contents(path: Path) -> str | None:
 
 def _takes_symbols(held: Path, library: "Library") -> bool:
     """Whether a loaded library would answer for this one's symbols, however this one is found."""
-    everything, rival = ctypes.CDLL(None), ctypes.CDLL(str(held), os.RTLD_LAZY | os.RTLD_NOLOAD)
+    everything, other = ctypes.CDLL(None), ctypes.CDLL(str(held), os.RTLD_LAZY | os.RTLD_NOLOAD)
     lookup = everything.dlsym
     lookup.argtypes, lookup.restype = (ctypes.c_void_p, ctypes.c_char_p), ctypes.c_void_p
     for symbol in map(os.fsencode, library.elf.symbols.exported):
         address = lookup(everything._handle, symbol)
-        if address and address == lookup(rival._handle, symbol) and file_at(address) == held:
+        if address and address == lookup(other._handle, symbol) and file_at(address) == held:
             return True
     return False

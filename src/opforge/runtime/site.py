@@ -1,4 +1,4 @@
-"""One operator's way into the engine, for a framework whose calls come from Python."""
+"""One operator's entry point to the engine, for a framework whose calls come from Python."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Chosen(NamedTuple):
 
 
 class Site(ABC):
-    """`compiled.run(*args)` looks a call up and runs it. It comes back here only as follows."""
+    """`compiled.run(*args)` finds a call's plan and launches it. These are its slow paths."""
 
     def __init__(self, operator: Operator, host: "_caller.Host") -> None:
         size_plan_cache()
@@ -39,18 +39,18 @@ class Site(ABC):
 
     @abstractmethod
     def irregular(self, *args: Any) -> Any:
-        """Run a call with an argument that is not plainly of its kind, or for another device."""
+        """Run a call whose arguments need converting, or whose device is not the current one."""
 
     def select(self, call: Call) -> tuple[Implementation, Prepared, scope.Record]:
         operator = self.operator
         implementation, prepared = selection.select(operator, call, scope.current.get().policy)
-        if any(each.minds_launch_only for each in operator.implementations()):
+        if any(each.depends_on_launch_only for each in operator.implementations()):
             self.compiled.watch(self.rest_of_key)
         record = scope.Record(operator.name, operator.package, implementation.id)
         return implementation, prepared, record
 
     def rest_of_key(self, *args: Any) -> bytes:
-        """What the engine cannot see of a call. It is asked once `compiled.watch` has been."""
+        """More bytes for the plan cache's key. Called only after `compiled.watch`."""
         pairs = zip(self.contract.parameters, args, strict=True)
         return bytes(each.is_default(value) for each, value in pairs if each.launch_only)
 

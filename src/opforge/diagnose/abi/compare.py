@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from opforge.diagnose.abi.effects import judge, same_overload, same_type, still_callable
 from opforge.diagnose.abi.model import CALLABLES, TYPES, Change, Declaration
 
-MAX_RIVALS = 200
+MAX_CANDIDATES = 200
 """Of names that might be one renamed. Past this a guess is worth little, and slow."""
 
 Groups = dict[str, list[Declaration]]
@@ -97,7 +97,7 @@ class Comparison:
         for before in befores:
             home = self._home(before)
             same = exact.get((before.kind, before.parameters, before.qualifiers)) or [
-                after for after in afters[:MAX_RIVALS] if same_overload(before, after)
+                after for after in afters[:MAX_CANDIDATES] if same_overload(before, after)
             ]
             if same:
                 after = max(
@@ -114,12 +114,12 @@ class Comparison:
                 yield before, after
             else:
                 unmatched.append(before)
-        spare = [after for after in afters[:MAX_RIVALS] if id(after) not in taken]
+        spare = [after for after in afters[:MAX_CANDIDATES] if id(after) not in taken]
         only_choice = len(unmatched) == len(spare) == 1 and len(befores) == 1
         scored = sorted(
             (
                 (_likeness(before, after), i, j)
-                for i, before in enumerate(unmatched[:MAX_RIVALS])
+                for i, before in enumerate(unmatched[:MAX_CANDIDATES])
                 for j, after in enumerate(spare)
             ),
             key=lambda row: -row[0],
@@ -131,7 +131,9 @@ class Comparison:
         for i, before in enumerate(unmatched):
             # An overload may have been folded into another, which has gained a default.
             heir = (
-                a for a in afters[:MAX_RIVALS] if a.kind in CALLABLES and still_callable(before, a)
+                a
+                for a in afters[:MAX_CANDIDATES]
+                if a.kind in CALLABLES and still_callable(before, a)
             )
             fallback = next(heir, None) if before.kind in CALLABLES else None
             fallback = fallback or next((a for a in spare if a.qualifiers == "using"), None)
@@ -178,10 +180,10 @@ class Comparison:
             name = self._new_name(before)
             if name in self.new or before.owner in self._whole:
                 continue
-            rivals = nearby[before.kind, before._replace(name=name).scope, self._home(before)]
+            others = nearby[before.kind, before._replace(name=name).scope, self._home(before)]
             if not before.owner or before.kind in TYPES:
-                rivals = rivals + namesakes[before.kind, before.short_name]
-            for after in rivals if len(rivals) <= MAX_RIVALS else ():
+                others = others + namesakes[before.kind, before.short_name]
+            for after in others if len(others) <= MAX_CANDIDATES else ():
                 members = old_members[before.name], new_members[after.name]
                 if score := _succession(before, after, *members):
                     scored.append((score + (after.file == self._home(before)), before, after))
@@ -220,7 +222,7 @@ class Comparison:
         for heir in lineage:
             for base in (base for found in self.new.get(heir, ()) for base in found.bases):
                 known = self._look_up(base.partition("<")[0], heir)
-                if known not in lineage and len(lineage) < MAX_RIVALS:
+                if known not in lineage and len(lineage) < MAX_CANDIDATES:
                     lineage.append(known)
         return lineage[1:]
 

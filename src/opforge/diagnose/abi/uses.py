@@ -332,11 +332,11 @@ class _Search:
             return bool(heirs) and not self.file.types_of(mention.name)
         if types := self._types_of(mention.receiver or ""):
             return any(owner in self._lineage(word) for word in types)
-        rivals = {
+        others = {
             d.owner for d in (*self.before.by_short_name[mention.name], *self.own[mention.name])
         }
         in_reach = found.name in self.before.names or not self.before.names
-        if in_reach and not rivals - {found.owner, ""} and mention.name not in _STANDARD_MEMBERS:
+        if in_reach and not others - {found.owner, ""} and mention.name not in _STANDARD_MEMBERS:
             return True
         named = (
             word

@@ -32,7 +32,7 @@ class Binding:
             results = gradients.differentiable(node, self._ops, operands)
         else:
             results = primitive.launch(node, operands)
-        outputs = gradients.cut(contract, results.outputs, results.lengths)
+        outputs = gradients.sliced(contract, results.outputs, results.lengths)
         returned = (*outputs[: len(contract.returned)], *results.written)
         return returned if len(returned) > 1 else returned[0]
 

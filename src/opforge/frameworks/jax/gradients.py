@@ -27,7 +27,7 @@ def differentiable(node: Node, ops: ModuleType, operands: dict[str, Any]) -> Res
     return results._replace(written=jax.lax.stop_gradient(results.written))
 
 
-def cut(contract: Contract, outputs: list[Any], lengths: dict[str, Any]) -> list[Any]:
+def sliced(contract: Contract, outputs: list[Any], lengths: dict[str, Any]) -> list[Any]:
     """The outputs, or their gradients, with the bounded ones at their real lengths."""
     try:
         known = {name: int(length[0]) for name, length in lengths.items()}
@@ -89,8 +89,8 @@ def _backward(node: Node, ops: _RuleOperators, residuals: Any, cotangents: Resul
         return (gradients,)
     backward = Backward(contract, needs, by_reference=False)
     _require_rules(contract, backward.unruled, reached)
-    grads = cut(contract, jax.tree.map(_as_array, cotangents.outputs), lengths)
-    outputs = cut(contract, [kept.get(name) for name in contract.outputs], lengths)
+    grads = sliced(contract, jax.tree.map(_as_array, cotangents.outputs), lengths)
+    outputs = sliced(contract, [kept.get(name) for name in contract.outputs], lengths)
     fixed = dict(zip(contract.names, map(_jax_value, node.values), strict=True))
     available = fixed | kept | dict(zip(contract.outputs, outputs, strict=True))
     try:

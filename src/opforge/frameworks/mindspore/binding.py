@@ -102,7 +102,7 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
 
 
 def _body(contract: Contract, own: str, call: str) -> list[str]:
-    """Writes are spelt out here: the compiler orders side effects before it asks Binding."""
+    """Writes are explicit here: the compiler orders side effects before it asks Binding."""
     returned = [f"{own}out{index}" for index in range(len(contract.returned))]
     overwritten = [contract.names[index] for index in contract.overwritten]
     results = [*returned, *(f"{own}new_{name}" for name in overwritten)]
@@ -117,12 +117,12 @@ def _declaration(parameter: Parameter) -> str:
     if parameter.default is NO_DEFAULT:
         return parameter.name
     default = None if parameter.drawn else parameter.plain(parameter.default)
-    return f"{parameter.name}={_spelt(default)}"
+    return f"{parameter.name}={_literal(default)}"
 
 
-def _spelt(value: Any) -> str:
+def _literal(value: Any) -> str:
     if isinstance(value, list):
-        return f"({''.join(f'{_spelt(item)}, ' for item in value)})"
+        return f"({''.join(f'{_literal(item)}, ' for item in value)})"
     if isinstance(value, float) and not math.isfinite(value):  # `float` may name a parameter.
         return {math.inf: "1e999", -math.inf: "-1e999"}.get(value, "1e999 * 0")
     if isinstance(value, DType):

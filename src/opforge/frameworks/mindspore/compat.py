@@ -1,4 +1,4 @@
-"""Every private name of MindSpore's that opforge uses, each with a slower public way round.
+"""Every private name of MindSpore's that opforge uses, each with a slower public fallback.
 
 Nothing else in the package may use one.
 """

@@ -1,4 +1,4 @@
-"""Calls in a graph: each becomes a small function, written for it, round one custom operator."""
+"""Calls in a graph: each becomes a small generated function that calls one custom operator."""
 
 import functools
 import itertools
@@ -34,7 +34,7 @@ class Node:
         self._outputs = infer_open(contract, values) if is_open(values) else contract.infer(values)
         call = make_call(values, self._outputs)
         self._kernels = selection.kernels(operator, call, policy, sizes_known=not is_open(values))
-        self._leading = ["ticket", "script"] if is_open(values) else ["script"]
+        self._leading = ["rule_id", "script"] if is_open(values) else ["script"]
         self._results = self._results_of(values, self._outputs)
         self._inputs = bridge.input_indices(contract, values)
 
@@ -45,7 +45,7 @@ class Node:
         closure["script"] = bridge.make_script(contract, values, self._outputs, self._kernels)
         identity = f"{self._operator.package}::{contract.name}#{next(_serial)}"
         if is_open(values):
-            closure["ticket"] = resizing.ticket(self._infer, len(self._inputs))
+            closure["rule_id"] = resizing.rule_id(self._infer, len(self._inputs))
             closure["custom"] = resizing.custom_operator(identity, self._results, self._backward())
         else:
             closure["custom"] = bridge.custom_operator(identity, self._results, self._backward())
@@ -60,7 +60,7 @@ class Node:
                 closure[f"constant{index}"] = bridge.launch_only_input(kind, values[index])
                 body.append(f"{name} = constant{index}")
         body.append(f"{self._listed('r')} = custom({self._parameters()})")
-        body += self._cuts("r")
+        body += self._slices("r")
         copies = itertools.count(len(contract.outputs) + len(contract.bounded))
         returned = [f"r{index}" for index in range(len(contract.returned))]
         returned += [f"r{next(copies)}" if values[i] else "None" for i in contract.overwritten]
@@ -89,24 +89,26 @@ class Node:
         needs = gradients.differentiable(contract, self._values)
         backward = gradients.backward(contract, needs)
         closure = {"ms": ms, "ops": self._ops, "needs": tuple(needs), "pick": _pick}
-        spelt = {"ops": "ops", "needs": "needs"}
-        spelt |= {name: f"r{index}" for index, name in enumerate(contract.outputs)}
+        variables = {"ops": "ops", "needs": "needs"}
+        variables |= {name: f"r{index}" for index, name in enumerate(contract.outputs)}
         for index, (name, value) in enumerate(zip(contract.names, self._values, strict=True)):
             if type(value) is Variable:
-                spelt[name] = f"{_CONVERSIONS[contract.parameters[index].kind]}(a{index})"
+                variables[name] = f"{_CONVERSIONS[contract.parameters[index].kind]}(a{index})"
             elif type(value) is Tensor:
-                spelt[name] = f"a{index}"
+                variables[name] = f"a{index}"
             else:
-                spelt[name] = f"constant{index}"
-                closure[spelt[name]] = mindspore_value(value)
-        spelt |= {name: f"g{i}" for i, name in enumerate(gradient_names(contract.returned))}
+                variables[name] = f"constant{index}"
+                closure[variables[name]] = mindspore_value(value)
+        variables |= {name: f"g{i}" for i, name in enumerate(gradient_names(contract.returned))}
 
         body = [f"{self._listed('r')} = results", f"{self._listed('g')} = grads"]
-        body += [*self._cuts("r"), *self._cuts("g")]
+        body += [*self._slices("r"), *self._slices("g")]
         found = {index: f"ms.ops.zeros_like(a{index})" for index in self._inputs}
         for number, rule in enumerate(backward.rules):
             closure[f"rule{number}"] = rule.function
-            body.append(f"d{number} = rule{number}({', '.join(map(spelt.__getitem__, rule.uses))})")
+            body.append(
+                f"d{number} = rule{number}({', '.join(map(variables.__getitem__, rule.uses))})"
+            )
             for place, name in enumerate(rule.targets):
                 if name in needs:
                     index = contract.names.index(name)
@@ -125,7 +127,7 @@ class Node:
     def _listed(self, letter: str) -> str:
         return ", ".join(f"{letter}{index}" for index in range(len(self._results)))
 
-    def _cuts(self, letter: str) -> list[str]:
+    def _slices(self, letter: str) -> list[str]:
         contract = self._contract
         bounded = enumerate(map(contract.outputs.index, contract.bounded), len(contract.outputs))
         return [f"{letter}{i} = {letter}{i}[: int(r{length})]" for length, i in bounded]

@@ -1,7 +1,7 @@
 """Custom operators for graphs whose shapes change from run to run.
 
 MindSpore then asks a C function for the results' shapes, and shows it only the inputs' shapes. So
-the first input is a ticket: an empty tensor whose shape names the Python function to ask.
+the first input is a rule id: an empty tensor whose shape names the Python function to call.
 """
 
 import ctypes
@@ -25,8 +25,8 @@ _FIRST_INPUT = 2
 _rules: dict[tuple[int, ...], tuple[Infer, int]] = {}
 
 
-def ticket(infer: Infer, input_count: int) -> Any:
-    """`infer` is given the shapes of the inputs that follow the ticket and the script."""
+def rule_id(infer: Infer, input_count: int) -> Any:
+    """`infer` is given the shapes of the inputs that follow the rule id and the script."""
     ctypes.CDLL(_caller.__file__).opforge_aot_set_shape_rule(_shape_rule)
     # Random, so that one from a graph saved by another process is unknown here.
     name = (secrets.randbits(30), secrets.randbits(30))

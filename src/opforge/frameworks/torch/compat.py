@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that opforge uses, each with a slower public way round.
+"""Every private name of PyTorch's that opforge uses, each with a slower public fallback.
 
 Nothing else in the package may use one.
 """
@@ -28,7 +28,7 @@ def _perhaps() -> bool:
     return True
 
 
-# What may be watching calls. Where there is no telling, the answer is yes.
+# Whether a mode, transform or tracer is active. Where that cannot be known, the answer is yes.
 dispatch_mode_active = private("_C._len_torch_dispatch_stack", _perhaps)
 function_mode_active = private("_C._is_torch_function_mode_enabled", _perhaps)
 transform_active = private("_C._are_functorch_transforms_active", _perhaps)

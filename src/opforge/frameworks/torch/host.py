@@ -1,4 +1,4 @@
-"""Lends PyTorch's tensors, observers and threads to the engine."""
+"""Connects the engine to PyTorch: its tensors, its thread pool and the fast path's checks."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 class Observers(NamedTuple):
-    """What may have to see a call."""
+    """Tests for what must see a call in the dispatcher, such as a mode, autocast or a tracer."""
 
     always: tuple[Any, ...]
     keyed: tuple[Any, ...]

@@ -1,5 +1,5 @@
 // The engine for a framework that compiles graphs, and launches on threads of its own, long after
-// the call and with buffers of its own. Python has gone by then, and has left a script.
+// the call and with buffers of its own. No Python runs then: a script describes the call.
 #pragma once
 
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-// What a framework lends to the engine for one launch.
+// The callbacks through which one launch uses a framework's memory, stream and threads.
 #pragma once
 
 #include <stdexcept>

@@ -1,4 +1,4 @@
-// A kernel's accepted plan for one kind of call, and all that a launch does round the kernel.
+// A kernel's accepted plan for one kind of call, and the allocations and copies of a launch.
 #pragma once
 
 #include <atomic>

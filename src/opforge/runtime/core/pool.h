@@ -1,4 +1,4 @@
-// Threads for a framework that lends none.
+// A thread pool, for a framework that does not share its own.
 #pragma once
 
 #include <opforge/abi.h>

@@ -1,4 +1,4 @@
-// What a framework that is called from Python lends: its tensors and its threads.
+// How the engine reads the tensors and uses the threads of a framework that is called from Python.
 #pragma once
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-// One operator's way into the engine from Python: look the call up, choose on a miss, and run.
+// One operator's entry point from Python: look up the plan cache, select on a miss, and launch.
 #pragma once
 
 #include "../core/cache.h"

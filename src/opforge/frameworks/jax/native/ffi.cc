@@ -37,7 +37,7 @@ struct Call {
   }
 };
 
-// XLA lends no copies, so they come from the driver, which it has loaded already.
+// XLA has no function for copies, so they come from the driver, which it has loaded already.
 class Driver {
  public:
   static void copy(void* to, const void* from, size_t bytes, void* stream) {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opforge.binaries.elf import Elf
-from opforge.build.compile import Workshop
+from opforge.build.compile import Workspace
 from opforge.build.scratch import StepFailed
 from opforge.errors import Error, Unavailable
 from opforge.frameworks.mindspore.passes.settings import Plugin
@@ -57,13 +57,13 @@ def project_files(plugin: Plugin, home: Path) -> list[str]:
     return sorted(names)
 
 
-def build(source: str, usage: Usage, version: str, cxx: Sequence[str], shop: Workshop) -> Path:
-    cmake, build, root = find_cmake(), shop.folder / "build", str(shop.folder / usage.root)
-    shop.variables.update(CXX=shlex.join(cxx), CCACHE_BASEDIR=str(shop.folder), MINDSPORE_ROOT=root)
+def build(source: str, usage: Usage, version: str, cxx: Sequence[str], work: Workspace) -> Path:
+    cmake, build, root = find_cmake(), work.folder / "build", str(work.folder / usage.root)
+    work.variables.update(CXX=shlex.join(cxx), CCACHE_BASEDIR=str(work.folder), MINDSPORE_ROOT=root)
     (build / _API / "query").mkdir(parents=True)
     for query in ("codemodel-v2", "cmakeFiles-v1"):
         (build / _API / "query" / query).touch()
-    (shop.folder / "mindspore.cmake").write_text(_preamble(usage, shop.folder))
+    (work.folder / "mindspore.cmake").write_text(_preamble(usage, work.folder))
 
     variables = {
         "CMAKE_BUILD_TYPE": "Release",
@@ -72,7 +72,7 @@ def build(source: str, usage: Usage, version: str, cxx: Sequence[str], shop: Wor
         "CMAKE_POSITION_INDEPENDENT_CODE": "ON",
         "CMAKE_SKIP_RPATH": "ON",
         "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or "",
-        "CMAKE_PROJECT_INCLUDE": shop.folder / "mindspore.cmake",
+        "CMAKE_PROJECT_INCLUDE": work.folder / "mindspore.cmake",
         "MINDSPORE_ROOT": root,
         "MINDSPORE_VERSION": version,
     }
@@ -80,19 +80,19 @@ def build(source: str, usage: Usage, version: str, cxx: Sequence[str], shop: Wor
     if shutil.which("ninja"):
         generator, native = "Ninja", ["--", "-d", "keepdepfile"]
     settings = (f"-D{name}={value}" for name, value in variables.items())
-    shop.run([cmake, "-S", str(shop.folder / source), "-B", str(build), "-G", generator, *settings])
-    output = shop.run([cmake, "--build", str(build), "--parallel", str(shop.jobs), *native])
+    work.run([cmake, "-S", str(work.folder / source), "-B", str(build), "-G", generator, *settings])
+    output = work.run([cmake, "--build", str(build), "--parallel", str(work.jobs), *native])
 
-    shop.witness.linked(output)
-    shop.witness.configured(
+    work.tracker.linked(output)
+    work.tracker.configured(
         os.path.join(reply["paths"]["source"], each["path"])
         for reply in _replies(build, "cmakeFiles")
         for each in reply["inputs"]
     )
     for target in _replies(build, "target"):
-        shop.witness.flags(_flags(target))
+        work.tracker.flags(_flags(target))
     for depfile in build.rglob("*.o.d"):
-        shop.witness.compiled(depfile)
+        work.tracker.compiled(depfile)
     return _plugin_library(build)
 
 

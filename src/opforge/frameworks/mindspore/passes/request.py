@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from opforge import platforms
-from opforge.build.cache import Shelf
+from opforge.build.cache import Bucket
 from opforge.build.recipe import Archs, Compiler, Recipe, Request, compiler_variables
 from opforge.digests import file_digest, key_of
 from opforge.frameworks.mindspore.passes import cmake
@@ -36,7 +36,7 @@ class PluginRequest(Request):
         files = self._sources or cmake.project_files(plugin, home)
         settings = (home, plugin.cmake, files, plugin.flags, plugin.include)
         key = key_of(*own_code, *settings, installation.root, installation.abi)
-        self.shelf = Shelf(plugin.name, PLATFORM, key)
+        self.bucket = Bucket(plugin.name, PLATFORM, key)
 
     def command(self, archs: Archs) -> str:
         return shlex.join(["opforge", "build", str(self._home), "--platform", PLATFORM])
@@ -81,5 +81,5 @@ class PluginRequest(Request):
         """One under MS_PLUGIN_BUILD_DIR, where nothing else is touched."""
         if not (setting := os.environ.get("MS_PLUGIN_BUILD_DIR", "").strip()):
             return None
-        key = key_of(self.shelf.path, self.variables, os.environ.get("CXX"))
+        key = key_of(self.bucket.path, self.variables, os.environ.get("CXX"))
         return Path(os.path.expanduser(setting)).resolve() / f"{self.name}-{key}"

@@ -1,4 +1,4 @@
-"""Works out what a build read, and what it would read instead if that appeared.
+"""Dependency tracking: the files that a build read, and the paths that would shadow them.
 
 The tools are asked where they can say: the compiler for its headers and search path, the linker for
 its inputs. What they leave out is taken from the command line. Recording too much costs at worst a
@@ -29,8 +29,8 @@ _COMPILER_NAME = re.compile(r"(.+-)?(cc|gcc|[cg]\+\+|clang(\+\+)?|nvcc|hipcc)(-[
 _MAX_SCRIPT_BYTES = 1 << 20
 
 
-class Witness:
-    """Is told of each step of one build, and then gives its Inputs."""
+class InputTracker:
+    """Collects the files and programs that each step of one build uses, as its Inputs."""
 
     def __init__(
         self,
@@ -107,12 +107,12 @@ class Witness:
 
         With `outputs_allowed`, one that only a flag names is taken to be a map or report.
         """
-        wanted = self._named | set(self._library_rivals())
-        rivals = set(self._header_rivals(wanted))
+        wanted = self._named | set(self._library_shadows())
+        shadows = set(self._header_shadows(wanted))
         read = self._headers | self._linked
         stamps = {path: inputs.stamp(path, self._is_tools(path)) for path in read | wanted}
         files = {path: each for path, each in sorted(stamps.items()) if each}
-        absent = _absent((wanted | rivals) - read)
+        absent = _absent((wanted | shadows) - read)
         found = Inputs(files, absent, self._programs, self._folders, self._generated_read)
         changed = found.changed_between(self._started_ns, self._scratch.now_ns())
         if changed & read or (changed and not outputs_allowed):
@@ -168,7 +168,7 @@ class Witness:
                             yield from self._words(_split(_script(path)), within | {path})
                     previous = word
 
-    def _header_rivals(self, wanted: set[str]) -> Iterator[str]:
+    def _header_shadows(self, wanted: set[str]) -> Iterator[str]:
         """Each header's name in every folder that is searched. Adds to the files `wanted`."""
         own = [path for path in self._headers if not self._is_tools(path)]
         # A name in quotes is first looked for beside the file that includes it.
@@ -183,7 +183,7 @@ class Witness:
                 wanted.update(self._outside([name]))
         return (f"{folder}/{name}" for folder in folders for name in names)
 
-    def _library_rivals(self) -> Iterator[str]:
+    def _library_shadows(self) -> Iterator[str]:
         """Each library's names in every folder that is searched, and what scripts mention."""
         names = set(self._library_names)
         for path in self._linked:
