@@ -1,7 +1,8 @@
 """Reads the log of a failed build or import, and says what caused it.
 
-source.py decodes it, scan.py finds the alarming lines, budget.py rations them, diagnostic.py parses
-each, rules/ names its cause, causes.py folds the errors together, and render.py words the result.
+source.py decodes it, margins.py takes off unknown prefixes, scan.py finds the alarming lines,
+budget.py rations them, diagnostic.py parses each, rules/ names its cause, causes.py folds the
+errors together, and render.py words the result.
 """
 
 import re
@@ -11,6 +12,7 @@ from typing import BinaryIO
 from opforge.explain.budget import Budget
 from opforge.explain.causes import Cause, Causes, Group
 from opforge.explain.diagnostic import Diagnostic, Severity
+from opforge.explain.margins import Margins
 from opforge.explain.rules import first_match
 from opforge.explain.rules.facts import Facts
 from opforge.explain.scan import Window, windows
@@ -46,7 +48,7 @@ class Explanation:
 
 def explain(log: BinaryIO) -> Explanation:
     source, reader = Source(log), _Reader()
-    for window in windows(source.blocks()):
+    for window in windows(map(Margins().removed, source.blocks())):
         reader.read(window)
     caveats = [source.damage] if source.damage else []
     if not reader.log_start:
@@ -113,6 +115,6 @@ class _Reader:
             return None
         if diagnostic.complains:
             self._complaint = diagnostic.line
-        if match or diagnostic.marked:
+        if diagnostic.marked or (match and diagnostic.severity is Severity.PLAIN):
             self._continuations[diagnostic.job] = list(diagnostic.body)
         return self.causes.add(diagnostic, match)

@@ -105,6 +105,7 @@ class Causes:
         self._stray: Group | None = None
         self._echo: Group | None = None
         self._warning: Group | None = None
+        self._last_resort: Group | None = None
         self._marked = False
 
     def add(self, diagnostic: Diagnostic, match: Match | None) -> Group | None:
@@ -131,7 +132,8 @@ class Causes:
         """In the log's order, except that an unexplained line from some script comes last."""
         if ends_well and not self._marked and not self._echo:
             return []  # Only probes complained.
-        groups = [*self._groups, *filter(None, [self._stray])]
+        rest = [None if self._groups else self._last_resort, self._stray]
+        groups = [*self._groups, *filter(None, rest)]
         if self._warning and not self._groups:
             groups.append(self._warning)
         elif self._warning and groups[0].match and groups[0].vague and not groups[0].compiled:
@@ -147,6 +149,9 @@ class Causes:
 
     def _explained(self, diagnostic: Diagnostic, match: Match, unit: str) -> Group:
         rule = match.rule
+        if rule.last_resort:
+            self._last_resort = self._last_resort or Group.starting_with(diagnostic, match)
+            return self._last_resort
         subject = rule.kind, match.facts[rule.each]
         if subject not in self._by_subject and len(self._by_subject) >= MAX_CAUSES:
             subject = rule.kind, ""

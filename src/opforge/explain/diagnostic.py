@@ -43,7 +43,7 @@ _PLACE = (
     r"\((?P<row>\d{1,9})(?:, ?\d+)?\) ?(?:\(col\. \d+\))?)"
 )
 _LOCATED = re.compile(
-    rf"{_PLACE}[:\uff1a] *(?:(?:fatal|catastrophic|internal compiler) |致命)?"
+    rf"{_PLACE}[:\uff1a] *(?:(?:fatal|catastrophic|internal(?: compiler)?) |致命)?"
     r"(?P<level>[Ee]rror|warning|note|remark|错误|警告|附注)"
     r"(?: #?[A-Z]{0,4}\d+(?:-D)?)? ?[:\uff1a]"
 )
@@ -63,7 +63,9 @@ _CMAKE_END = _any(
 _PROGRESS = re.compile(r"\[ *\d+(?:%|/\d+)\] (?!.*(?:error:|: fatal))")
 _GUTTER = re.compile(r"(?:\d+|\+\+\+)? *\|(?![█▏▎▍▌▋▊▉])")
 _CARET = re.compile(r"\|?[ ~]*\^[ ~^]*$")
-_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$)")
+_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?::|$|\([\"'])")
+_BARE_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception):$")
+_RAISE = re.compile(r"raise ([\w.]+)\(f?[\"']")
 _QUIET_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z][a-z]\w+(?:: |$)")
 _FAILURE = re.compile(
     r"(?i)\b(?:fail(?:ed|s)? (?:to|with)|(?<!\d )failed(?::|$)|error\b|cannot|can't|could not"
@@ -89,15 +91,20 @@ _CRASH = _any(
 _COMPILER_SAYS = re.compile(
     r"(?:\S*[/-])?(?:\w*cc|\w+\+\+|clang|cc1\w*|ld|ptxas|nvlink)\b[^:]{0,40}:"
 )
-_WORDS = re.compile(r"[A-Za-z][\w=.]*[:,]? [\w(']")
+_WORDS = re.compile(r"[A-Za-z][\w=.']*[:,;]? [\w(']|[a-z]+\.?$")
 _PROSE = re.compile(r"[a-z]+ [a-z]+ ")
 _TOOL_SAYS = re.compile(r"\S*(?:/|\bld)\S*: \S|Killed$|\[|\S+ +-\w")
-_CUT_SHORT = re.compile(r" (?:in|of|to|for|from|named|type|namespace|identifier|file|not)$")
+_CUT_SHORT = re.compile(
+    r" (?:in|of|to|for|from|at|by|with|is|no|not|named|type|namespace|identifier|file|symbol|module"
+    r"|member|attribute|name|option|architecture|loading|library|version|find|load|open"
+    r"|undefined|shared|class|be|it|too|the|this)$"
+)
+_PREDICATE = re.compile(r"(?:is|was|has|does|not|from|in|or) \w|\(or ")
 _SOURCE_FILE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|hip|asc|cce|xpu|mu|mm)$")
 _QUOTES = str.maketrans('\u2018\u2019`\u201c\u201d"\uff1a', "'''''':")
 
 _HARMLESS = _any(
-    r"(?:raise|except|assert|if|elif|return|print|echo|def|class|import|File) ",
+    r"(?:raise|except|assert|if|elif|return|print|echo|def|import|File) |class \w",
     r"(?:warnings\.warn|print|logger\.\w+)\(|[\w.]+ = f?[\"']|\"{3}",
     r"(?!#error)[#$+] ?\w|//|copying |creating |adding |inflating: |byte-compiling ",
     _PROGRESS.pattern,
@@ -132,7 +139,7 @@ _ECHO = _any(
     r"|`ptxas` failed)",
     r"(?:EngineCore|WorkerProc) (?:failed to start|hit an exception|encountered a fatal)",
     r"error: (?:Cannot build '/nix|builder for|failed to run custom build|could not compile)",
-    r"CRITICAL: Could not load any|Reason: builder failed",
+    r"Reason: builder failed",
     r"Call to `.*` failed|The build backend returned",
     r"ptxas fatal +: Ptx assembly aborted|.{0,100}: Waiting for unfinished",
     r"\*\*\* CMake \w+ failed|ERROR conda|Failed to (?:download and )?build ",
@@ -157,9 +164,10 @@ _ERROR = _any(
     r".{0,600}(?:: (?:more )?undefined references? to|: multiple definition of)",
     r".{0,600}: relocation \S+ against",
     r".{0,300}(?:: command not found$|: ERROR: )|(?:/bin/)?sh: \d+: \S+ not found$",
-    r".{0,100}(?:\b|::)(?:ERROR|FATAL)(?::| -) |[EF]\d{4} \d\d:|[EF] \S+:\d+\] |E[A-Z]?\d{4,5}: ",
+    r".{0,100}(?:\b|::)(?:ERROR|FATAL|CRITICAL)(?:[:!]| -) |[EF]\d{4} \d\d:",
+    r"[EF] \S+:\d+\] |E[A-Z]?\d{4,5}: ",
     _CRASH.pattern,
-    r"LLVM ERROR: |\S{1,40}: Error (?:#\d|\[)|thread '.{1,60} panicked at ",
+    r"LLVM ERROR: |\S{1,40}: Error (?:#\d|\[)|thread '.{1,70} panicked at ",
     r"Error [a-z]+ing |.{0,300}\SERROR: ",
     r"what\(\): |(?:[a-z_]\w*\.)+[A-Z][a-z]+[A-Z]\w+: ",
     r"(?:CUDA|Cuda|HIP|cuda|hip) ?(?:[Ee]rror|failure)\b",
@@ -174,7 +182,7 @@ class Diagnostic:
     def __init__(self, window: Window, start: int, end: int, *, raised: bool = False) -> None:
         self._window, self._start, self._end = window, start, end
         self._raised = raised or UV_REASON in window.text[start:end]
-        self.job, text, self._mild = read_line(window.text[start:end])
+        self.job, text, self._mild, self._grave = read_line(window.text[start:end])
         self.line = text.strip()
         self._indent = _indent(text)
         self._head = self.line[:MAX_MESSAGE]
@@ -189,6 +197,8 @@ class Diagnostic:
             if self._located["level"].lower() not in ("error", "错误"):
                 return Severity.NONE
             return Severity.ECHO if _ECHO.match(head) else Severity.ERROR
+        if _RAISE.match(head) and self._ends_traceback and not self._mild:
+            return Severity.ERROR
         if _HARMLESS.match(head) or _REQUIRED.match(head):
             return Severity.NONE
         if _ECHO.match(head):
@@ -201,7 +211,7 @@ class Diagnostic:
             return Severity.ERROR
         if self._after and _CARET.match(self._after[0].strip()):
             return Severity.NONE  # Quoted source.
-        if _ERROR.match(head) or _GLUED_ERROR.search(head):
+        if self._logged_as_error or _ERROR.match(head) or _GLUED_ERROR.search(head):
             return Severity.ERROR
         troubled = _TROUBLE.search(head.lower()) or (_DEMAND.search(head) and self._closes)
         if _WARNING.match(head) or not troubled or self._in_cmake_warning:
@@ -214,7 +224,7 @@ class Diagnostic:
         if not self.line.startswith("Traceback (most recent"):
             return None
         for start, end in self._window.lines_after(self._end):
-            job, text, _ = read_line(self._window.text[start:end])
+            job, text, *_ = read_line(self._window.text[start:end])
             if job == self.job and text and _indent(text) <= self._indent:
                 quiet = _QUIET_EXCEPTION.match(text.strip()) and not _EXCEPTION.match(text.strip())
                 return Diagnostic(self._window, start, end, raised=True) if quiet else None
@@ -269,8 +279,9 @@ class Diagnostic:
         if self._located and "#error" not in self._head:  # clang wraps with an indent of six.
             if self._head.endswith("error:"):
                 return [line.strip() for line in self._after[:1]]
-            wrapped = self._after[:1] if _CUT_SHORT.search(self._head) else []
-            return [line.strip() for line in wrapped if _indent(line) == self._indent + 6]
+            indents = (self._indent, self._indent + 6)
+            wrapped = [line.strip() for line in self._after[:1] if _indent(line) in indents]
+            return [text for text in wrapped if _joins(self._head, text) and not _begins_anew(text)]
         if self.severity is Severity.ECHO:
             return []
         if self._head.startswith("terminate called"):
@@ -364,6 +375,19 @@ class Diagnostic:
         return self._window.last and len(rest) <= _CLOSING_LINES
 
     @property
+    def _logged_as_error(self) -> bool:
+        """A logger may repeat its prefix on each line of a traceback or of a tool's output."""
+        head = self._head
+        relayed = self._indent or not head or head.startswith("Traceback") or _WARNING.match(head)
+        return self._grave and not relayed
+
+    @property
+    def _ends_traceback(self) -> bool:
+        """Whether the log was cut off after this line of a frame, before the exception."""
+        cut = self._window.last and not "".join(self._after).strip(" .^~`")
+        return cut and "".join(self._before[:1]).lstrip().startswith("File ")
+
+    @property
     def _in_cmake_warning(self) -> bool:
         earlier = of_job(self.job, self._around[0][:-41:-1] if self._indent else [])
         outer = (line for line in earlier if line.strip() and _indent(line) < self._indent)
@@ -436,10 +460,18 @@ def _wrapped_lines(first: str, lines: list[str], is_error: bool) -> list[str]:
             continue
         unfinished = len(last) > 60 and not last.endswith((".", "'", ")"))
         goes_on = (_WORDS if is_error or body else _PROSE).match(text)
-        if not (opened or (unfinished and goes_on)) or _begins_anew(text):
+        broken = len(last) + len(text.partition(" ")[0]) > 70 and _joins(last, text)
+        continues = (opened or broken or (unfinished and goes_on)) and not _begins_anew(text)
+        if not (continues or (_BARE_EXCEPTION.match(last) and not _CMAKE_END.match(text))):
             break
         body.append(text)
     return body
+
+
+def _joins(line: str, following: str) -> bool:
+    """Whether the break between them is in the middle of a sentence."""
+    cut = _CUT_SHORT.search(line[-20:]) or _PREDICATE.match(following)
+    return bool(following and cut) and not _INCLUDED.match(following)
 
 
 def _begins_anew(text: str) -> bool:

@@ -22,7 +22,11 @@ _JOBS = (
 )
 _DECORATIONS = (
     rf"(?:ERROR|CRITICAL|(?P<mild>WARNING|INFO|DEBUG)) {_TIME} \[?[\w./]+:\d+\]",  # vLLM
-    rf"\[{_TIME}\]:?|{_TIME}(?: \d\d[OE]\+?| std(?:out|err) [FP]|:)?(?= |$)",
+    r"\| (?:(?P<loud>ERROR|CRITICAL)|(?P<quiet>WARNING|INFO|DEBUG)) *\|(?: \S+ -)?",  # loguru
+    r"(?:- [\w.]{1,60} )?- (?P<grave>ERROR|CRITICAL) -",  # logging
+    r"\[[!*+>-]\]|[\u26d4\u274c\u2717\u2718\U0001f6a8]",  # marks and emoji
+    rf"\[{_TIME}(?: [A-Z]{{2}}\d+)*\]:?",
+    rf"{_TIME}(?: \d\d[OE]\+?| std(?:out|err) [FP]|:)?(?= |$)",
     r"\[ *\d+\.\d+s?\]|\d{1,6}\.\d{1,3}s?(?= |$)",  # seconds since the start
     r"##\[\w+\]|::error::",
     r"[│┃>\xd7](?= |$)|╰─[>▶]|[├╰]─▶",  # pip, uv, quoted mail
@@ -34,6 +38,8 @@ _PREFIX = re.compile(rf"\s*(?:(?P<job>{'|'.join(_JOBS)})|{'|'.join(_DECORATIONS)
 _PASTED_COLOUR = re.compile(
     r"(?:\^\[|ESC|\\x1b|\\033|\\e|[␛←�])\[[\d;]{0,20}[mK]|\[\d[\d;]{0,20}m(?:\[K)?"
 )
+_MARKDOWN = re.compile(r"^( *)(?:```\w*|(\*\*|`+)((?:(?!\2).)+)\2)$")
+"""A code fence, or a whole line in bold or backticks."""
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ufeff]"
 )
@@ -45,6 +51,8 @@ class Line(NamedTuple):
     """With its indent."""
     mild: bool
     """A logger's prefix gave it a level below error."""
+    grave: bool
+    """A logger's prefix called it an error."""
 
 
 def read_line(raw: bytes) -> Line:
@@ -53,11 +61,15 @@ def read_line(raw: bytes) -> Line:
         text = _PASTED_COLOUR.sub("", text)
     if not text.isprintable():
         text = _INVISIBLE.sub("", text).replace("\xa0", " ")
-    job, start, mild = "", 0, False
+    job, start, mild, grave = "", 0, False, False
     for _ in range(8):
         if not (prefix := _PREFIX.match(text, start)):
             break
         job += prefix["job"] or ""
-        mild |= bool(prefix["mild"])
+        mild |= bool(prefix["mild"] or prefix["quiet"])
+        grave |= bool(prefix["grave"] or prefix["loud"])
         start = prefix.end()
-    return Line(job, text[start:].rstrip().removesuffix(" │").rstrip(), mild)
+    text = text[start:].rstrip().removesuffix(" │").rstrip()
+    if text.endswith(("`", "**")) or "```" in text:
+        text = _MARKDOWN.sub(r"\1\3", text)
+    return Line(job, text, mild, grave)

@@ -19,6 +19,7 @@ _ALARMS = (
     *(b"denied", b"quota", b"read-only", b"of memory", b"exhausted", b"mismatch"),
     *(b"require", b"compatible", b"compiled with", b"please ", b"missing"),
     *(b" too ", b"unknown ", b"disk space", b"[err", b"traceback (", b"core dumped"),
+    b"panicked at",
 )
 UV_REASON = "╰─▶".encode()
 """uv puts this before the last of a chain of reasons."""

@@ -61,6 +61,8 @@ class Rule:
     """Unexplained errors in the same translation unit follow from this one."""
     symptom: bool = False
     """Other causes lead to this error too, so it is a cause only when none came before it."""
+    last_resort: bool = False
+    """The real error often comes after this one, so it is a cause only when there is no other."""
     follows: str = ""
     """A kind of cause that leads to this error too, which then belongs to it."""
     warns: bool = False

@@ -130,6 +130,7 @@ FACTS: dict[str, Fact] = {
         rf"error: (?:include file )?'({_PATH})' not found",
         rf"'({_PATH})' file not found",
         rf"({_PATH}\.(?:h|hpp|cuh))'?(?:: No such file| file not found)",
+        r"^((?:cuda|nv)/[\w/]+): No such file",
         rf"(?:[Cc]annot|could not) open (?:include|source) file:? '?({_PATH}\w)",
         rf"C1083: [^']{{0,60}}'({_PATH})'",
         rf"error: ({_PATH}\.(?:h|hpp|cuh)): ",
