@@ -157,3 +157,9 @@ def test_an_index_that_cannot_be_reached_is_not_blamed_on_the_wheel():
     error = "ERROR: No matching distribution found for myops\n"
     assert kinds(error) == ["no-matching-wheel"]
     assert kinds("WARNING: Retrying (Retry(total=0)) after a timeout\n" + error) == ["unknown"]
+
+
+def test_uvs_environment_markers_are_not_taken_for_the_package():
+    wanted = "myops{os_name == 'nt' or sys_platform == 'darwin'}==1.0"
+    log = f"error: Because {wanted} has no wheels with a matching Python ABI tag"
+    assert fix(log).startswith("`pip index versions myops`")

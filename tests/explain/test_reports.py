@@ -49,6 +49,7 @@ def test_every_failed_log_has_one_of_its_lines_shown():
         ("tensorrt_demos/issues/595", "Bad substitution"),
         ("localGPT/issues/241", "CUDA runtime library was not detected"),
         ("ACE-Step-1.5/issues/361", "incompatible torch version"),
+        ("sdnext/issues/4232", "Torch not compiled with CUDA enabled"),
         ("FabricPC/pull/45", "Outdated cuBLAS"),
         ("llama-cpp-python-wheels/issues/3", "cublas64_13.dll => not found"),
     ],

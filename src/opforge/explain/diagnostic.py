@@ -71,7 +71,7 @@ _FAILURE = re.compile(
     r"(?i)\b(?:fail(?:ed|s)? (?:to|with)|(?<!\d )failed(?::|$)|error\b|cannot|can't|could not"
     r"|unable to|not (?:found|supported)|undefined|unsupported|can not|out of resource"
     r"|truncated to fit|multiple definition|redefinition of|conflicting (?:decl|types)|is ambiguous"
-    r"|too long|incompatible arch|assertion .* failed"
+    r"|too long|incompatible arch|assertion .* failed|not (?:being )?(?:compiled|built) with"
     r"|(?-i:[A-Z]{3,}_(?:ERROR_|STATUS_(?!SUCCESS))|[a-z]+Error[A-Z]|\w+Error: |WinError))"
 )
 _CARRIES_ON = re.compile(
