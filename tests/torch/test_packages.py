@@ -24,6 +24,8 @@ def test_an_imported_package_shares_its_projects_settings_and_survives_imports(s
     program = """
         import sys
         from myops import inner
+        from opforge import platforms
+        assert platforms.get("cuda").torch_device == "cuda"  # The front end answers this.
         assert "torch" not in sys.modules
         import torch
         x = torch.ones(1)
