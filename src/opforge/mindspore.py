@@ -15,9 +15,9 @@ def load(project: Source | None = None) -> Any:
     project: a project's path, an installed package or its name, or None for the built-in library.
     """
     require("MindSpore", "mindspore", '"numpy<2"')
-    from opforge.frameworks.mindspore.binding import bind, new_module
+    from opforge.frameworks.mindspore.binding import Binding, new_module
 
-    return present(project, bind, new_module())
+    return present(project, Binding, new_module())
 
 
 def register_plugin(project: Source, name: str, *, device: str = "all") -> Path:

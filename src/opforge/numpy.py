@@ -14,6 +14,6 @@ def load(project: Source | None = None) -> Any:
     project: a project's path, an installed package or its name, or None for the built-in library.
     """
     require("NumPy", "numpy")
-    from opforge.frameworks.numpy.binding import bind
+    from opforge.frameworks.numpy.binding import Binding
 
-    return present(project, bind)
+    return present(project, Binding)

@@ -1,11 +1,10 @@
 """Backward rules: plain functions that ask for what they need by parameter name."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opforge.errors import Error, check_known
+from opforge.errors import Error
 
 
 def gradient_names(outputs: Sequence[str]) -> tuple[str, ...]:
@@ -20,7 +19,7 @@ class Rule:
     """The arguments whose gradients it returns, in order."""
     uses: tuple[str, ...]
     """Its parameters. Only the tensors named here are kept for the backward pass."""
-    gives_one_list: bool = False
+    gives_one_list: bool
     """Whether its only target is a list, whose gradients it returns as one."""
 
     def apply(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,18 +33,3 @@ class Rule:
                 found=str(len(gradients)),
             )
         return dict(zip(self.targets, gradients, strict=True))
-
-
-def read_rule(
-    function: Callable[..., Any],
-    targets: tuple[str, ...],
-    open_targets: Collection[str],
-    available: Collection[str],
-    lists: Collection[str],
-) -> Rule:
-    uses = tuple(inspect.signature(function).parameters)
-    rule = f"backward rule {function.__name__}: {{}} is not"
-    taken = "a tensor argument, is overwritten, or has a rule already"
-    check_known(targets, open_targets, f"{rule} {taken}")
-    check_known(uses, available, f"{rule} an argument, an output, a gradient, ops or needs")
-    return Rule(function, targets, uses, len(targets) == 1 and targets[0] in lists)

@@ -1,12 +1,13 @@
 """The @operator decorator and the contract that it makes."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args
 
 from opforge.contract.accuracy import Check, Tolerance, gradient_of, read_check
-from opforge.contract.backward import Rule, gradient_names, read_rule
+from opforge.contract.backward import Rule, gradient_names
 from opforge.contract.checks import Unmet, require
 from opforge.contract.dtypes import DType
 from opforge.contract.samples import VARIANTS
@@ -36,8 +37,8 @@ class Contract:
         bounded: Sequence[str],
         saved: Sequence[str],
         autocast: Autocast,
-        backward_of: str | None = None,
-        permuted: Sequence[str] = (),
+        backward_of: str | None,
+        permuted: Sequence[str],
     ) -> None:
         self.function = function
         self.name = function.__name__
@@ -74,6 +75,7 @@ class Contract:
         self.drawn = tuple(i for i in self.tensors if self.parameters[i].drawn)
         """The seeds that come from the framework's generator unless the caller gives them."""
         self.overwritten = tuple(i for i in self.holders if self.parameters[i].overwritten)
+        self.read = tuple(i for i in self.holders if i not in self.overwritten)
         self.shared = tuple(i for i in self.holders if not self.parameters[i].dtypes)
         """The tensors that share one of the operator's dtypes."""
         self._positional = sum(not parameter.keyword_only for parameter in self.parameters)
@@ -147,10 +149,15 @@ class Contract:
 
         def add(function: _Function) -> _Function:
             taken = {target for rule in self.rules for target in rule.targets}
-            free = {self.names[i] for i in self.holders if i not in self.overwritten} - taken
+            free = {self.names[index] for index in self.read} - taken
+            uses = tuple(inspect.signature(function).parameters)
             available = (*self.names, *self.outputs, *gradient_names(self.returned), "ops", "needs")
-            lists = [self.names[index] for index in self.lists]
-            self.rules.append(read_rule(function, targets, free, available, lists))
+            no = f"backward rule {function.__name__}: {{}} is not"
+            problem = f"{no} a tensor argument, is overwritten, or has a rule already"
+            check_known(targets, free, problem)
+            check_known(uses, available, f"{no} an argument, an output, a gradient, ops or needs")
+            one_list = len(targets) == 1 and self.names.index(targets[0]) in self.lists
+            self.rules.append(Rule(function, targets, uses, one_list))
             return function
 
         return add
@@ -214,13 +221,12 @@ class Contract:
         return self.define([f"return [{', '.join(self.names)}]"], {})  # type: ignore[no-any-return]
 
     def invoke(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
-        """Call a function that has this operator's parameters, keyword-only ones included."""
+        """Call a function that has this operator's parameters, or the first few of them."""
         split = self._positional
-        if split == len(values):
+        if split >= len(values):
             return function(*values)
-        return function(
-            *values[:split], **dict(zip(self.names[split:], values[split:], strict=True))
-        )
+        keywords = dict(zip(self.names[split:], values[split:], strict=False))
+        return function(*values[:split], **keywords)
 
     def infer(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Check a call, whose tensors are contract Tensors, and give its outputs.
@@ -294,7 +300,7 @@ class Contract:
 
     def _require_results(self, results: Sequence[str]) -> None:
         written = [self.names[index] for index in self.overwritten]
-        gradients = [gradient_of(self.names[i]) for i in self.holders if i not in self.overwritten]
+        gradients = [gradient_of(self.names[index]) for index in self.read]
         known = (*self.outputs, *written, *gradients)
         if not results or not all(isinstance(name, str) for name in results):
             raise Error(

@@ -48,34 +48,18 @@ class Kind(enum.IntEnum):
     TENSORS = 9
 
 
-_KINDS: dict[Any, Kind] = {
-    Tensor: Kind.TENSOR,
-    int: Kind.INT,
-    float: Kind.FLOAT,
-    bool: Kind.BOOL,
-    str: Kind.STRING,
-    list[int]: Kind.INTS,
-    Sequence[int]: Kind.INTS,
-    tuple[int, ...]: Kind.INTS,
-    DType: Kind.DTYPE,
-    list[float]: Kind.FLOATS,
-    Sequence[float]: Kind.FLOATS,
-    tuple[float, ...]: Kind.FLOATS,
-    list[Tensor]: Kind.TENSORS,
-    Sequence[Tensor]: Kind.TENSORS,
-    tuple[Tensor, ...]: Kind.TENSORS,
+_TYPES: dict[Kind, tuple[Any, ...]] = {
+    Kind.TENSOR: ("Tensor", Tensor),
+    Kind.TENSORS: ("list[Tensor]", list[Tensor], Sequence[Tensor], tuple[Tensor, ...]),
+    Kind.INT: ("int", int),
+    Kind.INTS: ("list[int]", list[int], Sequence[int], tuple[int, ...]),
+    Kind.FLOAT: ("float", float),
+    Kind.FLOATS: ("list[float]", list[float], Sequence[float], tuple[float, ...]),
+    Kind.BOOL: ("bool", bool),
+    Kind.STRING: ("str", str),
+    Kind.DTYPE: ("DType", DType),
 }
-_SPELLINGS = {
-    Kind.TENSOR: "Tensor",
-    Kind.TENSORS: "list[Tensor]",
-    Kind.INT: "int",
-    Kind.INTS: "list[int]",
-    Kind.FLOAT: "float",
-    Kind.FLOATS: "list[float]",
-    Kind.BOOL: "bool",
-    Kind.STRING: "str",
-    Kind.DTYPE: "DType",
-}
+"""Each kind's name in signatures and messages, and then the annotations that declare it."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +87,7 @@ class Parameter:
 
     @property
     def type_name(self) -> str:
-        return ("Seed" if self.seed else _SPELLINGS[self.kind]) + (
-            " | None" if self.optional else ""
-        )
+        return "Seed" if self.seed else _TYPES[self.kind][0] + " | None" * self.optional
 
     def __str__(self) -> str:
         marks = "overwritten " * self.overwritten + "launch-only " * self.launch_only
@@ -217,11 +199,11 @@ def read_signature(function: Callable[..., Any]) -> tuple[tuple[Parameter, ...],
 
 def _read_parameter(operator: str, declared: inspect.Parameter, hint: Any) -> Parameter:
     base, optional, marks = _unwrap(hint)
-    kind = next((kind for known, kind in _KINDS.items() if known == base), None)  # Unhashable too.
+    kind = next((kind for kind, (_, *hints) in _TYPES.items() if base in hints), None)
     if kind is None or declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
         raise Error(
             f"{operator}: parameter {declared.name!r} has no type that a kernel can take",
-            needs=f"one of {', '.join(_SPELLINGS.values())}, with or without | None",
+            needs=f"one of {', '.join(row[0] for row in _TYPES.values())}, with or without | None",
             found=str(declared),
         )
     parameter = Parameter(

@@ -21,9 +21,9 @@ class Variable(NamedTuple):
         return f"a variable {self.kind.name.lower()}"
 
 
-def function_for(binding: Any, run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+def function_for(binding: Any) -> Callable[..., Any]:
     """The function that users call, with the contract's name, parameters and docstring."""
-    bind = binding.contract.bind
+    bind, run = binding.contract.bind, binding.run
 
     @functools.wraps(binding.contract.function)
     def function(*args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ def open_source(project: Source) -> Project:
 
 def present(
     source: Source | None,
-    bind: Callable[[registry.Operator, ModuleType], Any],
+    binding: Callable[[registry.Operator, ModuleType], Any],
     module: ModuleType | None = None,
 ) -> ModuleType:
     """A module with a function for each operator. A broken operator raises when it is used."""
@@ -46,7 +46,7 @@ def present(
     vars(module).update(__getattr__=missing, __dir__=lambda: [*operators], __all__=[*operators])
     for name, operator in operators.items():
         try:
-            setattr(module, name, bind(operator, module))
+            setattr(module, name, binding(operator, module).function)
         except Error as error:
             broken[name] = error
     return module

@@ -101,29 +101,30 @@ class Callee:
     """A Python function that takes some of a contract's parameters, and perhaps its outputs.
 
     It takes those that it cannot be called without, and after them those that it names.
-    `variadic` is the least that `*args` or `**kwargs` stands for. One that is `kept_up` with the
-    contract, and has a place for every parameter, takes them all whatever it calls them.
+    `variadic` is the least that `*args` or `**kwargs` stands for. A file in the operator's folder,
+    unlike a plugin, is `kept_up` with op.py: if it has a place for every parameter, it takes them
+    all whatever it calls them.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
-        contract: Contract,
-        first: int | None,
-        variadic: int,
+        folder: OperatorFolder,
+        kept_up: bool,
         with_outputs: bool = False,
-        kept_up: bool = False,
+        variadic: int | None = None,
     ) -> None:
         self._function = function
-        self._contract = contract
+        self._contract = contract = folder.contract
         self._with_outputs = with_outputs
         self._kept_up = kept_up
+        first = None if kept_up else first_released(folder)
+        variadic = variadic or first or len(contract.parameters)
         self.count = self._find_count(counts(contract, first), variadic)
 
     def __call__(self, *args: Any) -> Any:
         """Is given all of the contract's arguments, then any outputs."""
-        positional, keywords = self._arranged(self.count, args)
-        return self._function(*positional, **keywords)
+        return self._invoke(self._function, self.count, args)
 
     def direct(self) -> Callable[..., Any]:
         """The function itself, if calling this would only pass the arguments on."""
@@ -131,15 +132,10 @@ class Callee:
         by_position = self._with_outputs or not parameters[-1].keyword_only
         return self._function if by_position and self.count == len(parameters) else self
 
-    def _arranged(self, count: int, args: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        parameters = self._contract.parameters
+    def _invoke(self, function: Callable[..., Any], count: int, args: Sequence[Any]) -> Any:
         if self._with_outputs:
-            return [*args[:count], *args[len(parameters) :]], {}
-        taken = list(zip(parameters[:count], args, strict=False))
-        return (
-            [value for parameter, value in taken if not parameter.keyword_only],
-            {parameter.name: value for parameter, value in taken if parameter.keyword_only},
-        )
+            return function(*args[:count], *args[len(self._contract.parameters) :])
+        return self._contract.invoke(function, args[:count])
 
     def _find_count(self, possible: range, variadic: int) -> int:
         contract = self._contract
@@ -149,11 +145,10 @@ class Callee:
             return max(variadic, possible[0])
         names = contract.names + (contract.outputs + contract.sizes) * self._with_outputs
 
-        def receivers(count: int) -> dict[str, Any] | None:
+        def receivers(count: int) -> Any:
             """For each of the function's parameters, the name of what it would be given."""
-            positional, keywords = self._arranged(count, names)
             try:
-                return signature.bind(*positional, **keywords).arguments
+                return self._invoke(signature.bind, count, names).arguments
             except TypeError:
                 return None
 

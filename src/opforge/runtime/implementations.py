@@ -66,7 +66,7 @@ class Native(Implementation):
         super().__init__(folder, identifier)
         self.platform = platform
         self._source = file or identifier.partition(".")[2]
-        self._plugins_source = file if file is not None and file.suffix != ".so" else None
+        self._finder: Any = plugin_sources if file and file.suffix != ".so" else libraries
         self._kernels: dict[str | None, Kernel | str] = {}
 
     @property
@@ -74,15 +74,15 @@ class Native(Implementation):
         return (self.platform.name,)
 
     def why_unavailable(self) -> str | None:
-        if self._plugins_source:
-            return plugin_sources.why_unavailable(self.folder, self.platform, self._plugins_source)
-        return libraries.why_unavailable(self.folder, self.platform, self._source)
+        reason: str | None = self._finder.why_unavailable(self.folder, self.platform, self._source)
+        return reason
 
     def kernel(self, arch: str | None) -> Kernel | str:
         """The loaded library, or why there is none. One that fails to build raises."""
         if arch not in self._kernels:
             try:
-                self._kernels[arch] = load_kernel(self._library(arch), self.folder.contract)
+                path = self._finder.find_library(self.folder, self.platform, arch, self._source)
+                self._kernels[arch] = load_kernel(path, self.folder.contract)
             except Unavailable as reason:
                 self._kernels[arch] = str(reason)
         return self._kernels[arch]
@@ -103,13 +103,6 @@ class Native(Implementation):
         contract = self.folder.contract
         return make_plan(contract, self.id, kernel.address, kernel.strided, kernel.taken, call)
 
-    def _library(self, arch: str | None) -> Path:
-        if self._plugins_source:
-            return plugin_sources.find_library(
-                self.folder, self.platform, arch, self._plugins_source
-            )
-        return libraries.find_library(self.folder, self.platform, arch, self._source)
-
 
 class Python(Implementation):
     """A file, or any object, with `launch` or a function named after the operator."""
@@ -118,22 +111,22 @@ class Python(Implementation):
 
     def __init__(self, folder: OperatorFolder, identifier: str, source: Path | object) -> None:
         super().__init__(folder, identifier)
-        self._source = source
+        self._source: Any = source
+        self._is_file = isinstance(source, Path)
 
     @cached_property
     def module(self) -> Any:
-        source = self._source
-        return self.folder.module(source.name) if isinstance(source, Path) else source
+        return self.folder.module(self._source.name) if self._is_file else self._source
 
     @cached_property
     def _declared(self) -> Declarations:
-        source = self._source
-        return read_declarations(source) if isinstance(source, Path) else Declarations(None, ())
+        return read_declarations(self._source) if self._is_file else Declarations(None, ())
 
     @cached_property
     def function(self) -> Callable[..., Any]:
         """Has the contract's parameters, and raises if one that it lacks is set."""
-        contract, callee = self.folder.contract, self._callee(self._named_function())
+        contract = self.folder.contract
+        callee = growth.Callee(self._named_function(), self.folder, self._is_file)
         if callee.count == len(contract.parameters):
             return self._named_function()
 
@@ -194,17 +187,9 @@ class Python(Implementation):
     def _callees(self) -> tuple[growth.Callee, growth.Callee | None]:
         """What does the work, and its plan."""
         launch, plan = (getattr(self.module, name, None) for name in ("launch", "plan"))
-        run = self._callee(launch or self._named_function(), with_outputs=launch is not None)
-        return run, plan and self._callee(plan, variadic=run.count)
-
-    def _callee(
-        self, function: Callable[..., Any], with_outputs: bool = False, variadic: int | None = None
-    ) -> growth.Callee:
-        # A file in the operator's folder is kept up with op.py, and a plugin is not.
-        contract, kept_up = self.folder.contract, isinstance(self._source, Path)
-        first = None if kept_up else growth.first_released(self.folder)
-        variadic = variadic or first or len(contract.parameters)
-        return growth.Callee(function, contract, first, variadic, with_outputs, kept_up)
+        function = launch or self._named_function()
+        run = growth.Callee(function, self.folder, self._is_file, with_outputs=launch is not None)
+        return run, plan and growth.Callee(plan, self.folder, self._is_file, variadic=run.count)
 
 
 class Triton(Python):

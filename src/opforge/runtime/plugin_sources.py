@@ -6,11 +6,10 @@ compiles with, so it cannot be given an argument that is newer than all those th
 
 import contextlib
 import copy
-import hashlib
-import os
 import re
 from pathlib import Path
 
+from opforge.digests import file_digest, key_of
 from opforge.errors import BuildError, Error
 from opforge.folders import cache_root
 from opforge.platforms import Platform
@@ -31,8 +30,8 @@ def find_library(
 
     # The cache keeps no failures. An empty file says that a library is where a search ended, so
     # that the next process starts no compiler.
-    about = os.fsencode(f"{source}\0{platform.name}\0{folder.contract.signature}")
-    notes = cache_root() / "plugin-sources" / hashlib.sha256(about).hexdigest()[:20]
+    about = key_of(source, platform.name, folder.contract.signature)
+    notes = cache_root() / "plugin-sources" / about
     for count in possible[1:]:
         if noted := set(notes.glob(f"{count}-*")):
             with contextlib.suppress(Error):
@@ -77,4 +76,4 @@ def _shortened(folder: OperatorFolder, count: int) -> OperatorFolder:
 
 
 def _note(folder: Path, count: int, library: Path) -> Path:
-    return folder / f"{count}-{hashlib.sha256(library.read_bytes()).hexdigest()[:20]}"
+    return folder / f"{count}-{file_digest(library)[:20]}"

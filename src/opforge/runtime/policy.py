@@ -47,8 +47,6 @@ class Policy:
         return self.why_barred(reference)
 
     def why_barred(self, implementation: Implementation) -> str | None:
-        if not self.deny and not self.allow:
-            return None
         if denied := _naming(implementation, self.deny):
             return f"the policy denies {denied}"
         # Platforms choose among vendors' kernels. Once an id is named, the list is exhaustive.

@@ -53,14 +53,10 @@ class Operator:
 
     def implementations(self) -> tuple[Implementation, ...]:
         """Plugins' first, the latest foremost: whoever installs one wants it to run."""
-        if not additions:
-            return self.own
         added: dict[str, Implementation] = {}
+        name, packages = self.name.lower(), ("", self.package.lower())
         for addition in reversed(additions):
-            if addition.name == self.name.lower() and addition.package in (
-                "",
-                self.package.lower(),
-            ):
+            if addition.name == name and addition.package in packages:
                 if addition not in self._added:
                     self._added[addition] = addition.make(self.folder)
                 added.setdefault(addition.id, self._added[addition])
@@ -143,7 +139,6 @@ def register(
             f"cannot register {impl}: vendor ids need platform=, and portable ids take none"
         )
 
-    make: Callable[[OperatorFolder], Implementation]
     if callable(source):
         names = (target.name,) if target else ()
 

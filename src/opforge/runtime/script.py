@@ -9,13 +9,12 @@ graph may share or reuse an input's memory, so the kernel writes there only if t
 import itertools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opforge.contract import Contract, DType, Tensor
 from opforge.contract.dtypes import int64
 from opforge.contract.signature import Kind
-from opforge.runtime.implementations import Native
 from opforge.runtime.kernel import LAUNCH_ONLY, Kernel
 
 _FORMAT = 2
@@ -32,7 +31,7 @@ def write_script(
     contract: Contract,
     values: Sequence[Any],
     outputs: Sequence[Any],
-    kernels: Sequence[tuple[Native, Kernel]],
+    kernels: Mapping[str, Kernel],
     inputs: Sequence[int],
     threads: int,
     first_slot: int = 0,
@@ -69,8 +68,8 @@ def write_script(
         entries.append(_written(slot, int64, bounded=made[contract.outputs.index(name)]))
 
     libraries = [
-        _sized(native.id.encode()) + _sized(os.fsencode(kernel.path)) + _numbers(kernel.taken)
-        for native, kernel in kernels
+        _sized(impl.encode()) + _sized(os.fsencode(kernel.path)) + _numbers(kernel.taken)
+        for impl, kernel in kernels.items()
     ]
     head = _numbers(_FORMAT, threads, len(values)) + _sized(contract.name.encode())
     return b"".join([head, _numbers(len(libraries)), *libraries, _numbers(len(entries)), *entries])

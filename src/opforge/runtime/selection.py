@@ -1,7 +1,7 @@
 """Chooses the implementation for one call, and keeps the reason why each other lost."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from opforge.errors import Error
@@ -44,7 +44,7 @@ def select(operator: Operator, call: Call, policy: Policy) -> tuple[Implementati
     """What is to run. Falling back to the reference is logged, and finding nothing raises."""
     winner, declined = _search(operator, call, policy)
     if winner is None:
-        rejected = _reasons(operator, call, policy, None, declined)
+        rejected = explain(operator, call, policy).rejected
         first = policy.order(operator.folder)[0]
         subject = "no implementation can"
         if policy.strict:
@@ -63,26 +63,38 @@ def select(operator: Operator, call: Call, policy: Policy) -> tuple[Implementati
 
 def kernels(
     operator: Operator, call: Call, policy: Policy, sizes_known: bool = True
-) -> list[tuple[Native, Kernel]]:
+) -> dict[str, Kernel]:
     """For a script, which has native code only: the winner, or with open sizes all that may be."""
-    asked = (
-        [select(operator, call, policy)[0]]
-        if sizes_known
-        else _candidates(operator, call.device, policy)
-    )
-    loaded = [
-        (e, e.kernel_for(call.device.arch, call.values)) for e in asked if isinstance(e, Native)
-    ]
-    found = [(native, kernel) for native, kernel in loaded if isinstance(kernel, Kernel)]
-    if not found:
+    if sizes_known:
+        return loaded([select(operator, call, policy)[0]], call)
+    if not (found := loaded(_candidates(operator, call.device, policy), call)):
         select(operator, call, policy)  # Raises, with every reason.
     return found
 
 
+def loaded(implementations: Iterable[Implementation], call: Call) -> dict[str, Kernel]:
+    """The libraries, by id, of those that have one with every parameter that this call sets."""
+    natives = (each for each in implementations if isinstance(each, Native))
+    found = {each.id: each.kernel_for(call.device.arch, call.values) for each in natives}
+    return {impl: kernel for impl, kernel in found.items() if isinstance(kernel, Kernel)}
+
+
 def explain(operator: Operator, call: Call, policy: Policy) -> Choice:
     winner, declined = _search(operator, call, policy)
-    chosen = winner[0] if winner else None
-    return Choice(chosen.id if chosen else None, _reasons(operator, call, policy, chosen, declined))
+    chosen, order = winner[0] if winner else None, policy.order(operator.folder)
+
+    def why_not_asked(candidate: Implementation) -> str:
+        if reason := candidate.why_not_on(call.device) or policy.why_barred(candidate):
+            return reason
+        if not any(matches(candidate, choice) for choice in order):
+            return f"is not in the policy's order for {operator.name}: {', '.join(order)}"
+        if chosen is None:
+            return "is not the first choice, and the policy is strict"
+        return f"ranks after {chosen.id}"
+
+    losers = (each for each in operator.implementations() if each is not chosen)
+    rejected = {each.id: declined.get(each.id) or why_not_asked(each) for each in losers}
+    return Choice(chosen.id if chosen else None, rejected)
 
 
 def _search(
@@ -105,32 +117,6 @@ def _candidates(operator: Operator, device: Device, policy: Policy) -> Iterator[
     for each in dict.fromkeys(each for choice in wanted for each in known if matches(each, choice)):
         if not (each.why_not_on(device) or policy.why_barred(each)):
             yield each
-
-
-def _reasons(
-    operator: Operator,
-    call: Call,
-    policy: Policy,
-    winner: Implementation | None,
-    declined: dict[str, str],
-) -> dict[str, str]:
-    order = policy.order(operator.folder)
-
-    def never_asked(candidate: Implementation) -> str:
-        if not any(matches(candidate, choice) for choice in order):
-            return f"is not in the policy's order for {operator.name}: {', '.join(order)}"
-        if winner is None:
-            return "is not the first choice, and the policy is strict"
-        return f"ranks after {winner.id}"
-
-    return {
-        candidate.id: declined.get(candidate.id)
-        or candidate.why_not_on(call.device)
-        or policy.why_barred(candidate)
-        or never_asked(candidate)
-        for candidate in operator.implementations()
-        if candidate is not winner
-    }
 
 
 def _log_fallback(operator: Operator, declined: dict[str, str]) -> None:

@@ -14,15 +14,11 @@ from opforge.runtime import registry, scope, selection
 from opforge.runtime.policy import Policy
 
 
-def bind(operator: registry.Operator, ops: ModuleType) -> Any:
-    binding = Binding(operator, ops)
-    return arguments.function_for(binding, binding.run)
-
-
 class Binding:
     def __init__(self, operator: registry.Operator, ops: ModuleType) -> None:
         self.contract = operator.checked_contract()
         self._operator, self._ops = operator, ops
+        self.function = arguments.function_for(self)
 
     def run(self, args: list[Any]) -> Any:
         """Gives the outputs, and then the new value of each overwritten argument."""

@@ -76,7 +76,7 @@ class Node:
         """Choose the kernel, and call it with exactly the contract's dtypes."""
         contract, operator, count = self.contract, self.operator, len(self._numbers)
         kernels = selection.kernels(operator, self.call_on(platform), self.policy)
-        self.records[platform] = scope.Record(operator.name, operator.package, kernels[0][0].id)
+        self.records[platform] = scope.Record(operator.name, operator.package, next(iter(kernels)))
         order = self._numbers + self._holders
         text = script.write_script(
             contract, self.values, self.outputs, kernels, order, count_cores()

@@ -14,16 +14,11 @@ from mindspore.ops import PrimitiveWithInfer
 from opforge.contract import Contract, DType
 from opforge.contract.signature import NO_DEFAULT, Parameter, unused_prefix
 from opforge.frameworks.mindspore import compat
-from opforge.frameworks.mindspore.calls import (
-    eager_values,
-    graph_values,
-    make_call,
-    mixed_precision,
-)
+from opforge.frameworks.mindspore.calls import eager_values, graph_values
 from opforge.frameworks.mindspore.eager import Eager
 from opforge.frameworks.mindspore.graph import Node
 from opforge.frameworks.mindspore.source import add_function
-from opforge.runtime import scope, selection
+from opforge.runtime import scope
 from opforge.runtime.registry import Operator
 
 _serial = itertools.count()
@@ -44,11 +39,6 @@ def new_module() -> ModuleType:
     return module
 
 
-def bind(operator: Operator, ops: ModuleType) -> Any:
-    Binding(operator, ops).add_function()
-    return vars(ops)[operator.name]
-
-
 class Binding(PrimitiveWithInfer):  # type: ignore[misc]
     """Python calls it. MindSpore's compiler instead asks it for a function to put in its place.
 
@@ -62,24 +52,22 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
         self.add_prim_attr("constexpr_prim", True)
         self.add_prim_attr("forbid_reuse_result", True)  # The policy may have changed.
         self._operator, self._ops = operator, ops
-        self._contract = operator.checked_contract()
-        self._run = Eager(operator, ops).compiled.run
-
-    def add_function(self) -> None:
-        contract = self._contract
+        eager = Eager(operator, ops)
+        self._contract = contract = eager.contract
+        self._run = eager.compiled.run
         own = unused_prefix((contract.name, *contract.names))
         call = f"{own}call_{next(_serial)}"
-        setattr(self._ops, call, self)
+        setattr(ops, call, self)
         source = _FUNCTION.format(
-            module=self._ops.__name__,
+            module=ops.__name__,
             call=call,
             own=own,
             name=contract.name,
             parameters=contract.declaration(_declaration),
             body="\n    ".join(_body(contract, own, call)),
         )
-        function = add_function(self._ops, contract.name, source)
-        function.__doc__, function._opforge_binding = contract.function.__doc__, self
+        self.function = add_function(ops, contract.name, source)
+        self.function.__doc__, self.function._opforge_binding = contract.function.__doc__, eager
 
     def __call__(self, *args: Any) -> Any:
         if not compat.jit_context():
@@ -90,12 +78,6 @@ class Binding(PrimitiveWithInfer):  # type: ignore[misc]
     def __infer__(self, *abstracts: Mapping[str, Any]) -> dict[str, Any]:
         function = self._node(graph_values(self._contract, abstracts))
         return {"dtype": None, "shape": None, "value": None, "fn": (function,)}
-
-    def which(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
-        values = eager_values(self._contract, self._contract.bind(*args, **kwargs))
-        values, _ = mixed_precision(self._contract, values)
-        call = make_call(values, self._contract.infer(values))
-        return selection.explain(self._operator, call, scope.current.get().policy)
 
     def _node(self, values: list[Any]) -> Any:
         return Node(self._operator, self._ops, values, _compiling_scope().policy).function()

@@ -3,7 +3,7 @@
 Its inputs are a script, then each tensor and launch-only value that is present.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -15,7 +15,6 @@ from opforge.contract.signature import Kind
 from opforge.errors import Error
 from opforge.frameworks.mindspore.calls import MINDSPORE_DTYPES, count_threads
 from opforge.runtime import _caller
-from opforge.runtime.implementations import Native
 from opforge.runtime.kernel import Kernel
 from opforge.runtime.script import write_script
 
@@ -33,7 +32,7 @@ def make_script(
     contract: Contract,
     values: Sequence[Any],
     outputs: Sequence[Tensor],
-    kernels: Sequence[tuple[Native, Kernel]],
+    kernels: Mapping[str, Kernel],
 ) -> Any:
     inputs = input_indices(contract, values)
     script = write_script(contract, values, outputs, kernels, inputs, count_threads(), first_slot=1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import mindspore as ms
 
-from opforge.contract import Contract, Tensor
+from opforge.contract import Tensor
 from opforge.contract.signature import Kind
 from opforge.frameworks.mindspore import bridge, compat, gradients
 from opforge.frameworks.mindspore.calls import (
@@ -20,9 +20,8 @@ from opforge.frameworks.mindspore.calls import (
     mixed_precision,
 )
 from opforge.frameworks.mindspore.graph import Node
-from opforge.runtime import _caller, scope, script
-from opforge.runtime.adapter import FRESH_ALIGNMENT
-from opforge.runtime.implementations import Native
+from opforge.runtime import _caller, scope, script, selection
+from opforge.runtime.adapter import FRESH_ALIGNMENT, Call
 from opforge.runtime.kernel import Kernel
 from opforge.runtime.registry import Operator
 from opforge.runtime.site import Chosen, Site
@@ -50,18 +49,20 @@ class Eager(Site):
         super().__init__(operator, _HOST)
         self.ops = ops
 
+    def which(self, /, *args: Any, **kwargs: Any) -> selection.Choice:
+        given = eager_values(self.contract, self.contract.bind(*args, **kwargs))
+        values, _ = mixed_precision(self.contract, given)
+        call = make_call(values, self.contract.infer(values))
+        return selection.explain(self.operator, call, scope.current.get().policy)
+
     def choose(self, *args: Any) -> Chosen:
-        contract = self.contract
-        given = eager_values(contract, args)
-        values, casts = mixed_precision(contract, given)
-        call = make_call(values, contract.infer(values))
-        native, _, record = self.select(call)
+        given = eager_values(self.contract, args)
+        values, casts = mixed_precision(self.contract, given)
+        call = make_call(values, self.contract.infer(values))
+        winner, _, record = self.select(call)
         if not compat.has_own_nodes:
             return Chosen(self._as_in_a_graph(given), record)
-        assert isinstance(native, Native)
-        kernel = native.kernel(None)
-        assert isinstance(kernel, Kernel)
-        run = _Runner(self, values, call.outputs, (native, kernel)).function()
+        run = _Runner(self, call, selection.loaded([winner], call)).function()
         return Chosen(functools.partial(_after_casts, run, casts) if casts else run, record)
 
     def irregular(self, *args: Any) -> Any:
@@ -83,18 +84,13 @@ class Eager(Site):
 class _Runner:
     """What every call with the same shapes, dtypes, scalars and policy shares."""
 
-    def __init__(
-        self,
-        site: Eager,
-        values: list[Any],
-        outputs: Sequence[Tensor],
-        kernel: tuple[Native, Kernel],
-    ) -> None:
+    def __init__(self, site: Eager, call: Call, kernels: dict[str, Kernel]) -> None:
+        values, outputs = call.values, call.outputs
         self.contract = contract = site.contract
         self.ops = site.ops
         results = script.results(contract, values, outputs)
         self._custom = _custom_operator(tuple((each.shape, each.dtype) for each in results))
-        self._script = bridge.make_script(contract, values, outputs, [kernel])
+        self._script = bridge.make_script(contract, values, outputs, kernels)
         self._inputs = bridge.input_indices(contract, values)
         self._written = [index for index in contract.overwritten if values[index] is not None]
         self.backward = gradients.backward(contract, gradients.differentiable(contract, values))
@@ -171,7 +167,7 @@ def _recorded(runner: _Runner, args: Sequence[Any]) -> Any:
     # none that it was asked for. So a missing rule is reported by a node of its own.
     for name in runner.backward.unruled:
         index = contract.names.index(name)
-        given[index] = _Refusal.apply(args[index], functools.partial(_refuse, contract, name))
+        given[index] = _Refusal.apply(args[index], gradients.missing_rule(contract, name))
     results = _Call.apply(*given, runner)
     return results if isinstance(results, tuple) else (results,)
 
@@ -207,14 +203,10 @@ class _Call(compat.Function):  # type: ignore[misc]
 
 class _Refusal(compat.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, tensor: Any, refuse: Any) -> Any:
-        ctx.refuse = refuse
+    def forward(ctx: Any, tensor: Any, error: Exception) -> Any:
+        ctx.error = error
         return tensor
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        ctx.refuse()
-
-
-def _refuse(contract: Contract, name: str) -> None:
-    raise gradients.missing_rule(contract, name)
+        raise ctx.error

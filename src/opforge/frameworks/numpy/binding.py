@@ -75,14 +75,10 @@ _HOST = _caller.host(
 )
 
 
-def bind(operator: Operator, ops: ModuleType) -> Any:
-    binding = Binding(operator)
-    return arguments.function_for(binding, binding.run)
-
-
 class Binding(Site):
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, ops: ModuleType) -> None:
         super().__init__(operator, _HOST)
+        self.function = arguments.function_for(self)
 
     def run(self, args: list[Any]) -> Any:
         contract = self.contract

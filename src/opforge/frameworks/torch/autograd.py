@@ -45,16 +45,11 @@ class Gradients:
         self._ops = ops
         self._saved_count = len(contract.outputs) - len(contract.returned)
         self._kept: dict[tuple[bool, ...], _Kept] = {}
-        methods = {
-            "forward": staticmethod(self._forward()),
-            "backward": staticmethod(self._backward),
-        }
         self._general = bool(contract.lists or contract.overwritten or contract.optional)
-        if self._general:
-            methods["forward"] = staticmethod(self._general_forward)
-            methods["backward"] = staticmethod(self._general_backward)
+        forward = self._general_forward if self._general else self._forward()
+        backward = self._general_backward if self._general else self._backward
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         self._node: Any = type(contract.name, (compat.Function,), methods)
-        self._read = [index for index in contract.holders if index not in contract.overwritten]
 
     def needed(self, args: Sequence[Any]) -> bool:
         tensors = self._contract.each_tensor(args)
@@ -128,11 +123,10 @@ class Gradients:
 
     def _backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         kept, rest, forward_scope = ctx.rest
-        if self._saved_count:
-            grads = _with_zeros(ctx, grads)
         values = dict(zip(kept.names, (*ctx.saved_tensors, *rest), strict=True))
         with scope.resumed(forward_scope):
-            gradients, needs = self._gradients(kept.backward, values, grads), kept.backward.needs
+            gradients = self._gradients(ctx, kept.backward, values, grads)
+        needs = kept.backward.needs
         return None, *[gradients[name] if name in needs else None for name in self._contract.names]
 
     def _record(self, run: Callable[..., Any], *args: Any) -> Any:
@@ -145,12 +139,12 @@ class Gradients:
                     "so it has no gradient",
                     fix="call it under torch.no_grad(), or detach its arguments",
                 )
-        inputs = [tensor for _, tensor in contract.each_tensor(args, self._read)]
+        inputs = [tensor for _, tensor in contract.each_tensor(args, contract.read)]
         return self._node.apply(run, args, *inputs)
 
     def _general_forward(self, ctx: Any, run: Callable[..., Any], args: Any, *inputs: Any) -> Any:
         contract = self._contract
-        owners = [contract.names[index] for index, _ in contract.each_tensor(args, self._read)]
+        owners = [contract.names[index] for index, _ in contract.each_tensor(args, contract.read)]
         needs = set(itertools.compress(owners, ctx.needs_input_grad[2:]))
         backward = Backward(contract, needs, by_reference=True)
         state = [index for index in contract.overwritten if contract.names[index] in backward.kept]
@@ -170,10 +164,8 @@ class Gradients:
 
     def _general_backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         contract, (backward, owners, fill, forward_scope) = self._contract, ctx.rest
-        if self._saved_count:
-            grads = _with_zeros(ctx, grads)
         with scope.resumed(forward_scope):
-            gradients = self._gradients(backward, fill(ctx.saved_tensors), grads)
+            gradients = self._gradients(ctx, backward, fill(ctx.saved_tensors), grads)
         flat: list[torch.Tensor | None] = []
         for name, count in collections.Counter(owners).items():
             given = gradients[name] if name in backward.needs else None
@@ -185,9 +177,10 @@ class Gradients:
         return None, None, *flat
 
     def _gradients(
-        self, backward: Backward, values: dict[str, Any], grads: Sequence[Any]
+        self, ctx: Any, backward: Backward, values: dict[str, Any], grads: Sequence[Any]
     ) -> dict[str, Any]:
-        grads = grads[: len(self._contract.returned)]
+        if self._saved_count:
+            grads = _with_zeros(ctx, grads)
         gradients = backward.run(self._ops, values, grads)
         if backward.unruled:
             gradients |= self._differentiate_reference(values, backward.unruled, grads)

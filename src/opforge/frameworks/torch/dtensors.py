@@ -23,6 +23,8 @@ from opforge.runtime.adapter import dense_strides
 
 Split = Mapping[str, int]
 """The axis along which each named argument and output is divided. Other arguments stay whole."""
+Splits = Callable[[int], list[Split]]
+"""Gives the ways to divide a call into this many parts."""
 
 
 def call(folder: OperatorFolder, op: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -45,7 +47,7 @@ def call(folder: OperatorFolder, op: Callable[..., Any], args: Sequence[Any]) ->
         for name, value in values.items()
         if isinstance(value, torch.Tensor)
     }
-    splits = _choose(_Splits(folder, values, outputs), tensors, mesh.shape)
+    splits = _choose(_declared(folder, args, outputs), tensors, mesh.shape)
 
     moved, local = {}, dict(values)
     for name, tensor in tensors.items():
@@ -80,52 +82,41 @@ def call(folder: OperatorFolder, op: Callable[..., Any], args: Sequence[Any]) ->
     return as_result(list(map(joined, outputs, results)))
 
 
-class _Splits:
+def _declared(folder: OperatorFolder, args: Sequence[Any], outputs: dict[str, Any]) -> Splits:
     """What sharding.py says of one call."""
+    contract, file = folder.contract, folder.path / "sharding.py"
+    declared = getattr(folder.module(file.name), "splits", None)
+    if declared is None or contract.bounded:
+        return lambda parts: []
+    described = contract.map_tensors(
+        lambda tensor: Tensor(tuple(tensor.shape), own_dtype(tensor.dtype)), [*map(own_value, args)]
+    )
+    values = dict(zip(contract.names, described, strict=True))
+    tensors = {contract.names[index]: described[index] for index in contract.tensors} | outputs
+    uses = inspect.signature(declared).parameters
+    check_known(uses, ["parts", *values], f"{file}: splits cannot use {{}}")
 
-    def __init__(
-        self, folder: OperatorFolder, values: Mapping[str, Any], outputs: Mapping[str, Tensor]
-    ) -> None:
-        contract = folder.contract
-        self._file = folder.path / "sharding.py"
-        declared = getattr(folder.module(self._file.name), "splits", None)
-        self._function = None if contract.bounded else declared
-        self._values = {
-            name: Tensor(tuple(value.shape), own_dtype(value.dtype))
-            if isinstance(value, torch.Tensor)
-            else own_value(value)
-            for name, value in values.items()
-        }
-        self._tensors = {
-            **{contract.names[i]: self._values[contract.names[i]] for i in contract.tensors},
-            **outputs,
-        }
-        self._written = [*outputs, *(contract.names[index] for index in contract.overwritten)]
+    def checked(split: Split) -> Split:
+        check_known(split, tensors, f"{file}: splits cannot use {{}}")
+        for name in (*outputs, *(contract.names[index] for index in contract.overwritten)):
+            if name not in split and tensors[name] is not None:
+                raise Error(f"{file}: the split {split} leaves out {name}, which is written")
+        present = {name: axis for name, axis in split.items() if tensors[name] is not None}
+        for name, axis in present.items():
+            if not -tensors[name].ndim <= axis < tensors[name].ndim:
+                raise Error(f"{file}: {name} is {tensors[name]}, so it has no axis {axis}")
+        return {name: axis % tensors[name].ndim for name, axis in present.items()}
 
-    def into(self, parts: int) -> list[Split]:
-        if self._function is None:
-            return []
-        available = {"parts": parts, **self._values}
-        uses = inspect.signature(self._function).parameters
-        check_known(uses, available, f"{self._file}: splits cannot use {{}}")
-        return list(map(self._checked, self._function(**{use: available[use] for use in uses})))
+    def into(parts: int) -> list[Split]:
+        available = {"parts": parts, **values}
+        return [*map(checked, declared(**{use: available[use] for use in uses}))]
 
-    def _checked(self, split: Split) -> Split:
-        check_known(split, self._tensors, f"{self._file}: splits cannot use {{}}")
-        for name in self._written:
-            if name not in split and self._tensors[name] is not None:
-                raise Error(f"{self._file}: the split {split} leaves out {name}, which is written")
-        axes = {}
-        for name, axis in split.items():
-            if (tensor := self._tensors[name]) is None:
-                continue
-            if not -tensor.ndim <= axis < tensor.ndim:
-                raise Error(f"{self._file}: {name} is {tensor}, so it has no axis {axis}")
-            axes[name] = axis % tensor.ndim
-        return axes
+    return into
 
 
-def _choose(splits: _Splits, tensors: Mapping[str, DTensor], mesh: Sequence[int]) -> list[Split]:
+def _choose(
+    splits_into: Splits, tensors: Mapping[str, DTensor], mesh: Sequence[int]
+) -> list[Split]:
     """For each axis of the mesh, the split that communicates least. An empty one replicates."""
     chosen: list[Split] = []
     for axis, ranks in enumerate(mesh):
@@ -139,9 +130,9 @@ def _choose(splits: _Splits, tensors: Mapping[str, DTensor], mesh: Sequence[int]
 
         def can_divide_again(split: Split, ranks: int = ranks) -> bool:
             before = [size for size, each in zip(mesh, chosen, strict=False) if each == split]
-            return not before or split in splits.into(math.prod(before) * ranks)
+            return not before or split in splits_into(math.prod(before) * ranks)
 
-        chosen.append(min([{}, *filter(can_divide_again, splits.into(ranks))], key=traffic))
+        chosen.append(min([{}, *filter(can_divide_again, splits_into(ranks))], key=traffic))
     return chosen
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from opforge.binaries.elf import Elf
 from opforge.errors import Error, Unavailable
+from opforge.platforms.system import search
 
 _INCLUDE = (
     *("include", "include/mindspore", "include/mindspore/ccsrc", "include/mindspore/ccsrc/include"),
@@ -52,7 +53,7 @@ class Installation:
 
     @cached_property
     def version(self) -> str:
-        if version := self._read("version.py", r"""__version__\s*=\s*["']([^"']+)"""):
+        if version := search(self.root / "version.py", r"""__version__\s*=\s*["']([^"']+)"""):
             return version
         raise Error(f"cannot tell the version of the MindSpore at {self.root} from its version.py")
 
@@ -74,7 +75,7 @@ class Installation:
         layout = re.search(r"10robin_hood6detail5TableILb([01])E", name)
         return Abi(
             version=self.version,
-            commit=self._read(".commit_id", r"\[sha1\]:(\w+)"),
+            commit=search(self.root / ".commit_id", r"\[sha1\]:(\w+)") or "",
             processor=library.processor,
             cxx11_strings="__cxx11" in name,
             string_sets=("node", "flat")[int(layout[1])] if layout else "std",
@@ -117,13 +118,6 @@ class Installation:
         is_string = "std::is_same<Key, std::string>::value"
         choice = f"{is_string} || " if self.abi.string_sets == "flat" else f"!{is_string} && "
         return {"include/robin_hood.h": text.replace(_SET_ALIAS, _SET_ALIAS + choice)}
-
-    def _read(self, file: str, pattern: str) -> str:
-        try:
-            match = re.search(pattern, (self.root / file).read_text(errors="replace"))
-        except OSError:
-            return ""
-        return match[1] if match else ""
 
 
 def find_installation() -> Installation:
