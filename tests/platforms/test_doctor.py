@@ -1,5 +1,6 @@
 import json
 import os
+import selectors
 import shutil
 import sys
 import time
@@ -345,6 +346,25 @@ def test_a_tool_that_leaves_a_helper_running_is_not_waited_for(machine):
 
     assert is_running(helper)
     os.kill(helper, 9)
+
+
+def test_a_busy_machine_loses_none_of_what_a_tool_printed(machine, monkeypatch):
+    select = selectors.PollSelector.select
+
+    def descheduled(self, timeout=None):
+        time.sleep(0.2)
+        return select(self, timeout)
+
+    monkeypatch.setattr(selectors.PollSelector, "select", descheduled)
+
+    assert tools.run([machine.program("tool", "echo NVIDIA H100")]) == "NVIDIA H100\n"
+
+
+def test_a_tool_that_prints_too_much_and_ends_is_refused_too(machine, monkeypatch):
+    monkeypatch.setattr(tools, "_MAX_OUTPUT_BYTES", 3)
+
+    with pytest.raises(tools.ToolFailure, match="printed more than"):
+        tools.run([machine.program("tool", "echo four")])
 
 
 def test_an_unknown_platform_is_refused():

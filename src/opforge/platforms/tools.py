@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import selectors
 import shlex
 import shutil
 import signal
@@ -40,7 +41,9 @@ def run(
     except OSError as error:
         raise ToolFailure(f"{command[0]} cannot be run: {error.strerror}") from None
     try:
-        output, complaints = (os.fsdecode(each or b"") for each in _wait(process, name, timeout_s))
+        output, complaints = _collect(process, name, timeout_s)
+    except subprocess.TimeoutExpired:
+        raise ToolFailure(f"{name} hung: it gave no answer in {timeout_s:g} s") from None
     finally:
         for pipe in filter(None, (process.stdout, process.stderr)):
             pipe.close()
@@ -55,19 +58,26 @@ def run(
     raise ToolFailure(f"{name} {ending(process.returncode)}: {said[:300]}".removesuffix(": "))
 
 
-def _wait(process: "subprocess.Popen[bytes]", name: str, timeout_s: float) -> list[bytes | None]:
-    """In short turns, since a daemon that has inherited the pipes may keep them open for ever."""
+def _collect(process: "subprocess.Popen[bytes]", name: str, timeout_s: float) -> list[str]:
+    """Not communicate(), which waits for a daemon that has inherited the pipes. With a short
+    timeout it may instead give up, on a busy machine, before reading what a program left there."""
     deadline = time.monotonic() + timeout_s
-    while (ended := process.poll() is not None) or time.monotonic() < deadline:
-        try:
-            return [*process.communicate(timeout=0.05)]
-        except subprocess.TimeoutExpired as so_far:
-            printed = [so_far.output, so_far.stderr]
-        if any(len(each or b"") > _MAX_OUTPUT_BYTES for each in printed):
-            raise ToolFailure(f"{name} printed more than {_MAX_OUTPUT_BYTES >> 20} MiB")
-        if ended:
-            return printed
-    raise ToolFailure(f"{name} hung: it gave no answer in {timeout_s:g} s")
+    printed = {pipe.fileno(): bytearray() for pipe in (process.stdout, process.stderr) if pipe}
+    with selectors.PollSelector() as pipes:
+        for descriptor in printed:
+            pipes.register(descriptor, selectors.EVENT_READ)
+        while pipes.get_map() and time.monotonic() < deadline:
+            ended = process.poll() is not None
+            if not (ready := pipes.select(0 if ended else 0.05)) and ended:
+                break
+            for pipe, _ in ready:
+                printed[pipe.fd] += (data := os.read(pipe.fd, 1 << 16))
+                if len(printed[pipe.fd]) > _MAX_OUTPUT_BYTES:
+                    raise ToolFailure(f"{name} printed more than {_MAX_OUTPUT_BYTES >> 20} MiB")
+                if not data:
+                    pipes.unregister(pipe.fd)
+    process.wait(max(deadline - time.monotonic(), 0))
+    return [os.fsdecode(bytes(data)) for data in printed.values()]
 
 
 def ending(status: int) -> str:
