@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+from opforge.errors import Error
+from opforge.platforms import Platform
 from support import cli, python, write
 from support.docs import blocks
 
@@ -89,6 +93,15 @@ def test_a_platform_need_not_know_pytorch(tmp_path):
     """
 
     assert python(code, env=install(tmp_path, module)).stdout == "None None False\n"
+
+
+def test_a_platform_that_names_a_device_must_give_its_streams():
+    class Streamless(Platform):
+        torch_device = "streamless"
+        toolchain = compile_command = None
+
+    with pytest.raises(Error, match="Streamless sets torch_device, and lacks open_torch_device"):
+        Streamless().open_torch_device(None, 0)
 
 
 def test_reading_the_released_hooks_neither_imports_pytorch_nor_misses_its_import():

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from opforge.errors import Error
+
 if TYPE_CHECKING:
     from opforge.platforms.base import Device, Toolchain
 
@@ -73,4 +75,6 @@ class Hooks:
 
     def open_torch_device(self, torch: Any, index: int) -> TorchDevice:
         """Gives a device's architecture and streams."""
-        return cast(TorchDevice, _ports().port_of(type(self)).open(self, torch, index))
+        if (port := _ports().port_of(type(self))).device is None:  # Kernels would get no stream.
+            raise Error(f"{type(self).__name__} sets torch_device, and lacks open_torch_device")
+        return cast(TorchDevice, port.open(self, torch, index))
