@@ -367,6 +367,16 @@ def test_a_tool_that_prints_too_much_and_ends_is_refused_too(machine, monkeypatc
         tools.run([machine.program("tool", "echo four")])
 
 
+def test_a_pytorch_whose_build_cannot_be_read_is_not_said_to_lack_devices(machine, monkeypatch):
+    monkeypatch.setattr("opforge.diagnose.doctor_frameworks.torch_build", lambda: None)
+    installed = {"torch": "2.11.0"}
+    monkeypatch.setattr(
+        "opforge.diagnose.doctor_frameworks.installed_versions", lambda _: installed
+    )
+
+    assert "was not built for these devices" not in doctor().stdout
+
+
 def test_an_unknown_platform_is_refused():
     with pytest.raises(Error, match="did you mean 'kunlunxin'"):
         doctor("--require", "kunlun")

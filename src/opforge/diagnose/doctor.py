@@ -98,8 +98,10 @@ class _Checkup:
         driven = torch is not None and self._try(lambda: platform.drives(torch))
         survey = self.survey._replace(devices=self.devices or (), torch=torch if driven else None)
         own = self._try(lambda: list(platform.findings(survey))) or []
-        theirs = self._try(lambda: list(doctor_frameworks.findings(platform, survey, versions)))
-        findings = [*sorted(set(self.failures)), *self._sdk_gaps(survey), *own, *(theirs or ())]
+        if torch:
+            theirs = doctor_frameworks.findings(platform, survey, versions)
+            own += self._try(lambda: list(theirs)) or []
+        findings = [*sorted(set(self.failures)), *self._sdk_gaps(survey), *own]
         return PlatformReport(platform.name, survey, findings, self.why_no_toolchain)
 
     def _toolchain(self) -> platforms.Toolchain | None:

@@ -65,7 +65,7 @@ def conflicts(versions: Mapping[str, str]) -> Iterator[Finding]:
 
 def findings(platform: Platform, survey: Survey, versions: Mapping[str, str]) -> Iterator[Finding]:
     """Where the installed PyTorch does not suit one platform."""
-    if survey.devices and "torch" in versions:
+    if survey.devices:
         port = platform.torch_package
         if port and port not in versions and "mindspore" not in versions:
             summary = f"PyTorch cannot use these devices without {port}"
