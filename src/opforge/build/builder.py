@@ -149,7 +149,7 @@ class Builder:
     def _obtain(self, recipe: Recipe, serves: Callable[[Archs], bool]) -> Outcome:
         request = recipe.request
         others = _candidates(request, recipe.archs, serves) if recipe.archs else []
-        for built in dict.fromkeys(entry.variant.archs for entry in others):
+        for built in dict.fromkeys(entry.archs for entry in others):
             if library := self.recipe(request, built).slot.library():
                 return _outcome(request, "cached", library, built)
         return self.make(recipe)
@@ -162,7 +162,7 @@ def _as_built(
     faults = []
     for entry in _candidates(request, archs, serves):
         if (fault := entry.fault(has_compiler=False)) is None:
-            return _outcome(request, "cached", entry.library, entry.variant.archs)
+            return _outcome(request, "cached", entry.library, entry.archs)
         faults.append(fault)
     if faults:
         raise Unavailable(f"{absence} (the cached library is of no use: {faults[0]})")
@@ -174,10 +174,10 @@ def _candidates(request: Request, archs: Archs, serves: Callable[[Archs], bool])
 
     def newest_usable(entry: Entry) -> list[int]:
         runs_on = request.platform.runs_on
-        usable = (one for one in entry.variant.archs if all(runs_on([one], each) for each in archs))
+        usable = (one for one in entry.archs if all(runs_on([one], each) for each in archs))
         return max(map(age, usable), default=[])
 
-    entries = [e for e in request.bucket.entries(request.variables) if serves(e.variant.archs)]
+    entries = [e for e in request.bucket.entries(request.variables) if serves(e.archs)]
     return sorted(entries, key=newest_usable, reverse=True)
 
 

@@ -14,7 +14,7 @@ import itertools
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from opforge.digests import file_digest, key_of
 from opforge.errors import BuildError
 from opforge.folders import cache_root, replace_file
 
-_FORMAT = 1
+_FORMAT = 2
 _KEEP_REPLACED_S = 3600
 """Another process may be about to load a library that has just been replaced."""
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
@@ -38,19 +38,12 @@ def unusable_cache(reason: str, full: bool) -> BuildError:
 
 
 @dataclass(frozen=True)
-class Variant:
-    """What tells the builds on a bucket apart, for a reader that has no compiler."""
-
-    archs: tuple[str, ...]
-    variables: Mapping[str, str]
-    """The settings in the environment that the tools obeyed."""
-
-
-@dataclass(frozen=True)
 class Entry:
     library: Path
     digest: str
-    variant: Variant
+    archs: tuple[str, ...]
+    variables: Mapping[str, str]
+    """Those that the tools obeyed. With `archs`, they tell builds apart without a compiler."""
     inputs: Inputs
     links: Sequence[str]
     """Beside the library, whose run path names them."""
@@ -81,7 +74,8 @@ class Slot:
             return Entry(
                 library=self._library_path(record["digest"]),
                 digest=record["digest"],
-                variant=Variant(tuple(record["archs"]), record["variables"]),
+                archs=tuple(record["archs"]),
+                variables=record["variables"],
                 inputs=Inputs.parse(record["inputs"]),
                 links=record["links"],
             )
@@ -100,12 +94,25 @@ class Slot:
 
     def fill(self, build: Callable[[], Path]) -> tuple[Path, bool]:
         """The library, and whether it took `build`: another process may have got here first."""
-        with self._locked():
-            library = self.library()
-            return (library, False) if library else (build(), True)
+        from filelock import FileLock  # Costs more to import than checking a cached build does.
+
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path / "lock"):  # The kernel drops the lock when its holder dies.
+                self._sweep()
+                library = self.library()
+                return (library, False) if library else (build(), True)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            raise unusable_cache(str(error), full) from None
 
     def publish(
-        self, built: Path, variant: Variant, read: Inputs | None, links: Mapping[str, Path]
+        self,
+        built: Path,
+        archs: Sequence[str],
+        variables: Mapping[str, str],
+        read: Inputs | None,
+        links: Mapping[str, Path],
     ) -> Path:
         """Store a library. Without its inputs no record is written, so it is used only once."""
         digest = file_digest(built)
@@ -118,27 +125,13 @@ class Slot:
             record = {
                 "format": _FORMAT,
                 "digest": digest,
-                "archs": variant.archs,
-                "variables": variant.variables,
+                "archs": archs,
+                "variables": variables,
                 "links": list(links),
-                "inputs": read.document(),
+                "inputs": vars(read),
             }
             replace_file(self._record, json.dumps(record).encode())
         return library
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Be the only writer. The kernel drops the lock when its holder dies."""
-        from filelock import FileLock  # Costs more to import than checking a cached build does.
-
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path / "lock"):
-                self._sweep()
-                yield
-        except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            raise unusable_cache(str(error), full) from None
 
     def _library_path(self, digest: str) -> Path:
         # New code needs a new name: the loader reuses whatever it already has under an old one.
@@ -173,4 +166,4 @@ class Bucket:
         except OSError:
             return []
         entries = filter(None, (self.slot(key).entry() for _, key in sorted(slots, reverse=True)))
-        return sorted(entries, key=lambda entry: entry.variant.variables != variables)
+        return sorted(entries, key=lambda entry: entry.variables != variables)

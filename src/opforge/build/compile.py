@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opforge.binaries.elf import Elf
-from opforge.build.cache import Variant, unusable_cache
+from opforge.build.cache import unusable_cache
 from opforge.build.recipe import DEPFILE, LIBRARY, OBJECT, Recipe, part_object
 from opforge.build.scratch import Scratch, StepFailed
 from opforge.build.tracker import InputTracker
@@ -85,8 +85,8 @@ class Compilation:
                 fresh = entry and entry.library == linked and not entry.fault()
                 read = read | entry.inputs if read and entry and fresh else None
             if read or again:
-                variant = Variant(recipe.archs, recipe.request.variables)
-                return recipe.slot.publish(made, variant, read, recipe.kept_links)
+                variables = recipe.request.variables
+                return recipe.slot.publish(made, recipe.archs, variables, read, recipe.kept_links)
         return self._make(recipe, again=True)
 
     def _objects(self, recipe: Recipe) -> list[Path]:

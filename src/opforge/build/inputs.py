@@ -134,22 +134,11 @@ class Inputs:
     def changed_between(self, start_ns: int, end_ns: int) -> set[str]:
         return {path for path, each in self.files.items() if start_ns <= each.metadata[2] <= end_ns}
 
-    def document(self) -> dict[str, Any]:
-        def stamps(table: Mapping[str, Stamp]) -> dict[str, Any]:
-            return {path: [each.contents, *each.metadata] for path, each in table.items()}
-
-        return {
-            "files": stamps(self.files),
-            "absent": self.absent,
-            "programs": stamps(self.programs),
-            "folders": self.folders,
-            "generated": self.generated,
-        }
-
     @classmethod
     def parse(cls, document: Any) -> "Inputs":
-        def stamps(table: Any) -> dict[str, Stamp]:
-            return {path: Stamp(tuple(rest), first) for path, (first, *rest) in table.items()}
-
-        files, programs = stamps(document["files"]), stamps(document["programs"])
-        return cls(files, document["absent"], programs, document["folders"], document["generated"])
+        """From its fields, as they read back from JSON."""
+        files, programs = (
+            {path: Stamp(tuple(metadata), contents) for path, (metadata, contents) in table.items()}
+            for table in (document["files"], document["programs"])
+        )
+        return cls(**document | {"files": files, "programs": programs})

@@ -1,11 +1,12 @@
 """Builds all of a project's kernels at once."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opforge import platforms
 from opforge.build.archs import parse_archs, within
-from opforge.build.builder import Builder, Outcome, Status
+from opforge.build.builder import Builder, Outcome
 from opforge.build.kernel import KernelRequest
 from opforge.build.modes import Mode
 from opforge.errors import Error, Unavailable
@@ -89,23 +90,19 @@ def build_project(
         asked_for = platform_names and (operators or platform.name not in builder.compilers)
         return bool(asked_for) or platform.name in project.settings.require
 
-    def attempt(target: Target) -> Outcome:
-        folder, platform, kernel, _ = target
-        status: Status = "skipped"
-        try:
-            if not isinstance(archs := target.archs(), str):
-                return builder.for_archs(
-                    KernelRequest(folder, platform, kernel, mode), archs, exact
-                )
-            reason = archs
-        except Error as error:
-            if not isinstance(error, Unavailable) or demanded(platform):
-                status = "failed"
-            reason = str(error)
-        return Outcome(folder.name, platform.name, kernel, status, reason)
-
     def build(target: Target) -> Outcome:
-        on_finish(outcome := attempt(target))
+        folder, platform, kernel, _ = target
+        without_library = functools.partial(Outcome, folder.name, platform.name, kernel)
+        try:
+            if isinstance(archs := target.archs(), str):
+                outcome = without_library("skipped", archs)
+            else:
+                request = KernelRequest(folder, platform, kernel, mode)
+                outcome = builder.for_archs(request, archs, exact)
+        except Error as error:
+            excused = isinstance(error, Unavailable) and not demanded(platform)
+            outcome = without_library("skipped" if excused else "failed", str(error))
+        on_finish(outcome)
         return outcome
 
     return process.in_parallel(build, targets, builder.job_limit(hungriest)[0])

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from opforge.platforms import process
+from opforge.platforms.tools import ending
 
 
 class StepFailed(Exception):
@@ -52,7 +53,7 @@ class Scratch:
             # A traced link lists its inputs first.
             said = [line for line in output.splitlines(True) if not self._is_file(line.rstrip())]
             shown = self.with_real_paths("".join(said))
-            raise StepFailed(shown or f"{command[0]} ended with status {status}\n")
+            raise StepFailed(shown or f"{command[0]} {ending(status)}\n")
         return output
 
     def outside(self, path: str) -> str | None:

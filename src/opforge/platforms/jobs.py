@@ -1,10 +1,10 @@
 """How many compilers to run at once."""
 
 import os
-import re
 from pathlib import Path
 
 from opforge.errors import Error
+from opforge.platforms import system
 
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
@@ -24,18 +24,11 @@ def job_count(bytes_per_job: int, free_bytes: int | None) -> int:
 def free_memory_bytes(root: Path = Path("/")) -> int | None:
     """The least that the machine and the container's limit leave, or None if neither says."""
     free = []
-    if available_kib := _number(root / "proc/meminfo", "MemAvailable:"):
-        free.append(available_kib * 1024)
+    if available_kib := system.search(root / "proc/meminfo", r"^MemAvailable: *(\d+)"):
+        free.append(int(available_kib) * 1024)
     cgroup = root / "sys/fs/cgroup"
     for limit_file, usage_file, usage_label in _CGROUP_FILES:
-        if limit := _number(cgroup / limit_file, ""):
-            free.append(limit - (_number(cgroup / usage_file, usage_label) or 0))
+        if limit := int(system.search(cgroup / limit_file, r"^(\d+)") or 0):
+            used = system.search(cgroup / usage_file, rf"^{usage_label} *(\d+)")
+            free.append(limit - int(used or 0))
     return min(free, default=None)
-
-
-def _number(path: Path, label: str) -> int | None:
-    try:
-        match = re.search(rf"^{label} *(\d+)", path.read_text(), re.MULTILINE)
-    except OSError:
-        return None
-    return int(match[1]) if match else None
