@@ -125,9 +125,7 @@ def _rows(
             direction=direction,
             candidate=name,
             ours=name != COPY and contenders[name].implementation is not None,
-            median_us=timing.median_us,
-            spread=timing.spread,
-            wall_us=timing.wall_us,
+            **vars(timing),
             gigabytes_per_s=min(moved) / timing.median_us / 1e3,
         )
         for name, timing in measure(candidates, subject.device, rounds).items()

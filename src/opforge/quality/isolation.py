@@ -5,6 +5,7 @@ forked: a fork can use neither CUDA nor the threads on which CPU kernels must be
 process never imports PyTorch, so the worker's import is the only one.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -37,8 +38,9 @@ def run(
         return
     while True:
         step = crash = None
-        with _Worker(request, _STDERR if keep_stdout_clear else None, under) as worker:
-            for message in worker.messages():
+        with _worker(_STDERR if keep_stdout_clear else None, under) as (process, connection):
+            connection.send(request)
+            for message in _messages(connection):
                 match message:
                     case None:
                         return
@@ -49,12 +51,11 @@ def run(
                     case Result():
                         crash = message
                     case list():
-                        request = dataclasses.replace(
-                            request, finished=request.finished + 1, crashed=()
-                        )
+                        finished = request.finished + 1
+                        request = dataclasses.replace(request, finished=finished, crashed=())
                         step = None
                         yield message
-            ending = worker.ending()
+        ending = tools.ending(process.returncode)
         if crash is None and step is not None:
             crash = step.result
             crash.fail(f"{step.where}: {ending}")
@@ -95,34 +96,28 @@ def _run_here(request: Request, watch: Watcher) -> Iterator[list[Result]]:
         yield [lost.result]
 
 
-class _Worker:
-    def __init__(self, request: Request, stdout: int | None, under: Sanitized | None) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
-            self._process = subprocess.Popen(
-                under.command(command) if under else command,
-                env=under.environment() if under else None,
-                pass_fds=[theirs.fileno()],
-                stdout=stdout,
-            )
-        self._connection.send(request)
-
-    def __enter__(self) -> "_Worker":
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is not None:
-            self._process.terminate()
-        self._process.wait()
-        self._connection.close()
-
-    def messages(self) -> Iterator[object]:
+@contextlib.contextmanager
+def _worker(
+    stdout: int | None, under: Sanitized | None
+) -> Iterator[tuple["subprocess.Popen[bytes]", Connection]]:
+    ours, theirs = Pipe()
+    with theirs:
+        command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
+        process = subprocess.Popen(
+            under.command(command) if under else command,
+            env=under.environment() if under else None,
+            pass_fds=[theirs.fileno()],
+            stdout=stdout,
+        )
+    with ours, process:
         try:
-            while True:
-                yield self._connection.recv()
-        except (EOFError, ConnectionError):
-            return
+            yield process, ours
+        except BaseException:
+            process.terminate()
+            raise
 
-    def ending(self) -> str:
-        return tools.ending(self._process.wait())
+
+def _messages(connection: Connection) -> Iterator[object]:
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            yield connection.recv()

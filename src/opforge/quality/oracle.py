@@ -153,11 +153,10 @@ class Oracle:
         )
 
     def _takes_mask(self) -> bool:
-        finder = MaskFinder()
-        with finder:
+        with MaskFinder() as finder:
             if self._reference is not None:
                 self._call_reference(*map(copied, self._case.args))
-        return finder.found
+        return bool(finder.found)
 
     def _is_in_range(self, answers: Answers) -> bool:
         """Finite, with room to spare. A mask may show through, as it does in a log_softmax."""
@@ -166,10 +165,8 @@ class Oracle:
             if is_inexact(plain):
                 info = torch.finfo(plain.dtype)
                 limit = info.max if info.bits == 8 else min(info.max / 2, _HUGE)
-                for values in (
-                    plain.cpu().to(answers.exact[name].dtype),
-                    answers.exact[name].cpu(),
-                ):
+                exact = answers.exact[name].cpu()
+                for values in (plain.cpu().to(exact.dtype), exact):
                     beyond = ~(values.abs() <= limit)
                     for mask in masks:
                         if mask.shape == values.shape:

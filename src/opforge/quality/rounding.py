@@ -8,7 +8,7 @@ a rounding of those terms; one that is merely small moves by a rounding of itsel
 import functools
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +84,8 @@ class Noise(Steps):
         self._precision = precision
         self._chance = random.Random(seed)
 
-    def take(self, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def __torch_dispatch__(self, step: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         name = _rounding_step(step)
         if name is None or not any(map(is_inexact, args)):
             return step(*args, **kwargs)

@@ -1,8 +1,7 @@
 """Carries out a request to verify a project, from the task that it has reached."""
 
 import faulthandler
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from opforge.errors import Error
 from opforge.project.model import open_project
@@ -23,19 +22,15 @@ def carry_out(request: Request, watch: Watcher) -> Iterator[list[Result]]:
         raise Error(f"{project.root} has no operator", needs="a folder with an op.py")
     check_environment()
     by_name = {subject.operator.name: subject for subject in chosen}
-
-    tasks: list[Callable[[Watcher, list[Result]], list[Result]]] = [
-        functools.partial(
-            _expect, by_name[project.operator(name).name], check_choice(impl, "--expect")
-        )
+    tasks: list[tuple[Subject, str | None]] = [
+        (by_name[project.operator(name).name], check_choice(impl, "--expect"))
         for name, impl in request.expectations
     ]
-    tasks += [functools.partial(verify, subject) for subject in chosen]
+    tasks += [(subject, None) for subject in chosen]
     crashed = list(request.crashed)
-    for task in tasks[request.finished :]:
-        yield task(watch, crashed)
+    for subject, expected in tasks[request.finished :]:
+        if expected is None:
+            yield verify(subject, watch, crashed)
+        else:
+            yield crashed or [expect(subject, expected, watch)]
         crashed = []
-
-
-def _expect(subject: Subject, impl: str, watch: Watcher, crashed: list[Result]) -> list[Result]:
-    return crashed or [expect(subject, impl, watch)]

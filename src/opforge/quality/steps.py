@@ -1,7 +1,6 @@
 """Dispatch modes that intercept each ATen operator that a reference runs."""
 
 import re
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opforge.frameworks.torch import compat
@@ -16,23 +15,11 @@ _DispatchMode = compat.dispatch_mode_class()
 
 
 class Steps(_DispatchMode):  # type: ignore[valid-type,misc]
-    """Inside its block, every ATen operator goes through `take`, in a backward pass too."""
-
-    def take(self, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        raise NotImplementedError
+    """Inside its block, every ATen operator goes through the subclass, in a backward pass too."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing is compiled here, and importing Dynamo takes seconds.
-
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        return self.take(func, args, kwargs or {})
 
 
 class MaskFinder(Steps):
@@ -43,7 +30,8 @@ class MaskFinder(Steps):
 
     found = False
 
-    def take(self, step: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def __torch_dispatch__(self, step: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if _IGNORES_MASKED.search(step.overloadpacket.__name__):
             given = (*args, *kwargs.values())
             self.found |= any(is_arithmetic(arg) and arg.isneginf().any() for arg in given)

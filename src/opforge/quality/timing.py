@@ -3,14 +3,14 @@
 import contextlib
 import ctypes
 import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
+
+from opforge.platforms import system
 
 _BATCH_S = 0.01
 _DEVICE_BATCH = 5
@@ -94,8 +94,8 @@ def _device_us(run: Callable[[], object], device: torch.device) -> list[float]:
 
 def describe_machine(device: torch.device) -> str:
     if device.type == "cpu":
-        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        name = f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+        model = system.search(system.path("/proc/cpuinfo"), r"^model name\s*: (.+)")
+        name = f"{model or platform.machine()}, {torch.get_num_threads()} threads"
     else:
         name = getattr(torch.get_device_module(device), "get_device_name", str)(device)
     return f"{name}, torch {torch.__version__}"

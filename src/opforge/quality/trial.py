@@ -71,13 +71,10 @@ class Trial:
     def _check_written(self, first: Named, second: Named) -> None:
         for name in self.subject.contract.outputs:
             if name in first and first[name].shape == second[name].shape:
-                untouched = (as_bytes(first[name]) == POISONS[0]) & (
-                    as_bytes(second[name]) == POISONS[1]
-                )
-                if count := int(untouched.all(-1).sum()):
-                    raise Wrong(
-                        f"left {count} of {first[name].numel()} elements of {name} unwritten"
-                    )
+                one, other = as_bytes(first[name]), as_bytes(second[name])
+                untouched = ((one == POISONS[0]) & (other == POISONS[1])).all(-1)
+                if count := int(untouched.sum()):
+                    raise Wrong(f"left {count} of {len(untouched)} elements of {name} unwritten")
 
     def _guarded_call(self, implementation: Implementation, layout: str, poison: int) -> Named:
         contract, memory = self.subject.contract, Guarded(self.subject.device, poison)

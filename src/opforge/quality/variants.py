@@ -68,9 +68,8 @@ def _by_list(case: Case, numbers: Sequence[int]) -> list[list[int]]:
     groups: dict[str | int, list[int]] = {}
     for number in numbers:
         name = case.sources[number].name
-        groups.setdefault(argument_of(name) if argument_of(name) != name else number, []).append(
-            number
-        )
+        in_list = argument_of(name) != name
+        groups.setdefault(argument_of(name) if in_list else number, []).append(number)
     return list(groups.values())
 
 

@@ -21,12 +21,8 @@ from opforge.runtime.implementations import Implementation, Native
 _BACKWARD_LAYOUTS = ("contiguous", "rows permuted", "channels last")
 
 
-def _unwatched(step: Step) -> None:
-    pass
-
-
 def verify(
-    subject: Subject, watch: Watcher = _unwatched, crashed: Sequence[Result] = ()
+    subject: Subject, watch: Watcher = lambda step: None, crashed: Sequence[Result] = ()
 ) -> list[Result]:
     """One result for each implementation that is meant for the device. Each stops at a failure.
 
@@ -65,7 +61,7 @@ def verify(
     return list(results.values()) or [nothing]
 
 
-def expect(subject: Subject, impl: str, watch: Watcher = _unwatched) -> Result:
+def expect(subject: Subject, impl: str, watch: Watcher) -> Result:
     """Make the first sample's call as a user would, and see whether `impl` is what ran."""
     result = Result(subject.operator.name, impl, calls=1, detail="ran under the current policy")
     try:
@@ -172,7 +168,7 @@ def _blaming(result: Result, where: str, device: torch.device, watch: Watcher) -
     watch(Step(result, where))
     try:
         yield
-        _synchronize(device)
+        torch.get_device_module(device).synchronize(device)
     except Declined:
         raise
     except Exception as error:
@@ -183,10 +179,6 @@ def _blaming(result: Result, where: str, device: torch.device, watch: Watcher) -
 
 def _describe(error: Exception) -> str:
     return str(error) if isinstance(error, Wrong | Error) else f"{type(error).__name__}: {error}"
-
-
-def _synchronize(device: torch.device) -> None:
-    torch.get_device_module(device).synchronize(device)
 
 
 def _is_usable(device: torch.device) -> bool:
