@@ -14,19 +14,19 @@ MAX_EXPANSION = 1 << 24
 
 _BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]*_")
 _MANGLED = re.compile(r"_?(_Z[\w.$]+)(@.*)?", re.ASCII)
+_C_LIBRARY = ctypes.CDLL(None)
 
 
 def demangle(symbol: str) -> str:
     """`_ZN3c104warnEv` gives `c10::warn()`. Anything that cannot be demangled comes back as is."""
     match = _MANGLED.fullmatch(symbol) if len(symbol) <= MAX_SYMBOL_LENGTH else None
-    if (
-        match is None
-        or _worst_length(symbol) > MAX_EXPANSION
-        or (demangler := _demangler()) is None
-    ):
+    if match is None or _worst_length(symbol) > MAX_EXPANSION or not (demangler := _demangler()):
         return symbol
-    text = demangler(match[1])
-    return symbol if text is None else text + (match[2] or "")
+    if not (address := demangler(match[1].encode(), None, None, None)):
+        return symbol
+    text = ctypes.string_at(address).decode(errors="replace")
+    _C_LIBRARY.free(ctypes.c_void_p(address))
+    return text + (match[2] or "")
 
 
 def _worst_length(symbol: str) -> int:
@@ -35,22 +35,11 @@ def _worst_length(symbol: str) -> int:
 
 
 @functools.cache
-def _demangler() -> Callable[[str], str | None] | None:
+def _demangler() -> Callable[..., int | None] | None:
     try:
         function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     except (OSError, AttributeError):
         return None
     function.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]
     function.restype = ctypes.c_void_p
-    free = ctypes.CDLL(None).free
-    free.argtypes = [ctypes.c_void_p]
-
-    def call(symbol: str) -> str | None:
-        if not (address := function(symbol.encode(), None, None, None)):
-            return None
-        try:
-            return ctypes.string_at(address).decode(errors="replace")
-        finally:
-            free(address)
-
-    return call
+    return function

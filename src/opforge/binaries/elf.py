@@ -123,22 +123,19 @@ class Elf:
             wanted = name.encode() + b"\0"
             for section in sections:
                 start = sections[file["e_shstrndx"]].sh_offset + section.sh_name
-                if (
-                    section.sh_type != "SHT_NOBITS"
-                    and self._data[start : start + len(wanted)] == wanted
-                ):
+                its_name = self._data[start : start + len(wanted)]
+                if its_name == wanted and section.sh_type != "SHT_NOBITS":
                     return self._view(section.sh_offset, section.sh_size)
         return None
 
     @functools.cached_property
     def interpreter(self) -> str | None:
         """The loader that a program asks for."""
+        if (segment := self._segment("PT_INTERP")) is None:
+            return None
         with self.reading("interpreter"):
-            for segment in self._segments:
-                if segment.p_type == "PT_INTERP":
-                    text = self._view(segment.p_offset, min(segment.p_filesz, 4096))
-                    return _decode(bytes(text).partition(b"\0")[0])
-        return None
+            text = self._view(segment.p_offset, min(segment.p_filesz, 4096))
+        return _decode(bytes(text).partition(b"\0")[0])
 
     @property
     def is_dynamic(self) -> bool:

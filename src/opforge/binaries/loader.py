@@ -72,7 +72,6 @@ class Process:
 
     def __init__(self, program: Elf, hosts: Sequence[Host]) -> None:
         self.program = Library(program, None)
-        self._hosts: Sequence[Host] = ()
         self._by_name: dict[str, Library] = {}
         self._by_file: dict[str, Library] = {}
         if program.interpreter and os.path.isfile(program.interpreter):

@@ -130,12 +130,9 @@ class Comparison:
                 partners[i] = j
         for i, before in enumerate(unmatched):
             # An overload may have been folded into another, which has gained a default.
-            heir = (
-                a
-                for a in afters[:MAX_CANDIDATES]
-                if a.kind in CALLABLES and still_callable(before, a)
-            )
-            fallback = next(heir, None) if before.kind in CALLABLES else None
+            others = afters[:MAX_CANDIDATES] if before.kind in CALLABLES else []
+            heirs = (a for a in others if a.kind in CALLABLES and still_callable(before, a))
+            fallback = next(heirs, None)
             fallback = fallback or next((a for a in spare if a.qualifiers == "using"), None)
             yield before, spare[partners[i]] if i in partners else fallback
 

@@ -139,6 +139,7 @@ class Reading:
         spelt = self._words(name.start_byte, min(name.end_byte, listed.start_byte))
         arguments = spelt.index("<") if name.type.startswith("template_") else len(spelt)
         qualifiers = [word for word in suffix if word in ("const", "volatile", "&")]
+        body = joined(self._words(declarator.end_byte, statement.end_byte), self.renamed)
         return Declaration(
             "function",
             spell_name(spelt[:arguments]),
@@ -147,9 +148,7 @@ class Reading:
             type=self._type(returned),
             qualifiers=joined([*spelt[arguments:], *qualifiers], self.renamed),
             flags=frozenset(flags),
-            body=joined(self._words(declarator.end_byte, statement.end_byte), self.renamed).strip(
-                ";"
-            ),
+            body=body.strip(";"),
         )
 
     def _words(self, start: int, end: int) -> list[str]:
@@ -210,11 +209,9 @@ def _inner(declarator: "Node") -> "Node | None":
     if inner := declarator.child_by_field_name("declarator"):
         return inner
     wraps = declarator.type.endswith(("reference_declarator", "parenthesized_declarator"))
-    return (
-        next(iter(declarator.named_children), None)
-        if wraps or "variadic" in declarator.type
-        else None
-    )
+    if wraps or "variadic" in declarator.type:
+        return next(iter(declarator.named_children), None)
+    return None
 
 
 def _descend(declarator: "Node | None") -> tuple["Node | None", "Node | None"]:

@@ -136,11 +136,8 @@ class UserFile:
             rest = rest[1:]
         elif rest[:1] and rest[0].isidentifier():
             rest = ["(", ")"] if rest[1:2] == [";"] else rest[1:]
-        is_base = self.words[mention.position - 2 * len(mention.path) - 1] in (
-            "public",
-            "struct",
-            "class",
-        )
+        preceding = self.words[mention.position - 2 * len(mention.path) - 1]
+        is_base = preceding in ("public", "struct", "class")
         return _count(rest) if rest[:1] in (["("], ["{"]) and not is_base else None
 
     def _find_types(self, variable: str) -> set[str]:

@@ -164,10 +164,8 @@ class _Parser:
         traits: frozenset[str],
     ) -> None:
         renamed = _placeholders(scope.template_names)
-        is_enum, scoped = (
-            head[0] == "enum",
-            head[0] == "enum" and len(head) > 1 and head[1] in CLASS_KEYS,
-        )
+        is_enum = head[0] == "enum"
+        scoped = is_enum and len(head) > 1 and head[1] in CLASS_KEYS
         colon = head.index(":") if ":" in head else len(head)
         spelt = [word for word in head[1 + scoped : colon] if word != "final"]
         angle = spelt.index("<") if "<" in spelt else len(spelt)
@@ -324,11 +322,8 @@ def _read(outline: str, outer: tuple[str, ...]) -> tuple[list[Declaration], dict
         if not reading.declarations and (plainer := without_macros(words)) != words:
             reading = Reading(plainer, renamed)
         found, renamed = reading.declarations, reading.renamed
-    return (
-        ([d._replace(template=template, display=display) for d in found], renamed)
-        if found
-        else None
-    )
+    found = [d._replace(template=template, display=display) for d in found]
+    return (found, renamed) if found else None
 
 
 def _type_keyword(head: list[str]) -> int | None:
@@ -440,8 +435,7 @@ def _macros(file: str, directives: tuple[Directive, ...]) -> Iterator[Declaratio
 def _is_guard(
     define: re.Match[str], previous: Directive, directives: tuple[Directive, ...]
 ) -> bool:
-    tested = previous.name in ("if", "ifndef") and tokens(previous.text.replace(")", ""))[-1:] == [
-        define[1]
-    ]
+    condition = tokens(previous.text.replace(")", ""))
+    tested = previous.name in ("if", "ifndef") and condition[-1:] == [define[1]]
     named_so = define[1].rstrip("_").endswith(("_H", "_HPP", "_CUH", "_INCLUDED"))
     return tested and (named_so or (previous in directives[:2] and not define[3].strip()))

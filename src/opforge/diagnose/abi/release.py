@@ -42,9 +42,8 @@ class Release:
         self._included: dict[str, list[str]] = {}
         self.entries: dict[str, zipfile.ZipInfo | Path] = {}
         if archive is None:
-            self.entries.update(
-                (f.relative_to(path).as_posix(), f) for f in walk(path, HEADER_SUFFIXES)
-            )
+            files = walk(path, HEADER_SUFFIXES)
+            self.entries.update((file.relative_to(path).as_posix(), file) for file in files)
         else:
             self.entries.update(self._members(archive))
         if not self.entries:
@@ -83,11 +82,8 @@ class Release:
         if includer and include.quoted and beside in self.entries:
             return [beside]
         ending = "/" + posixpath.normpath(include.path)
-        found = [
-            n
-            for n in self._by_base_name.get(posixpath.basename(ending), ())
-            if f"/{n}".endswith(ending)
-        ]
+        namesakes = self._by_base_name.get(posixpath.basename(ending), ())
+        found = [name for name in namesakes if f"/{name}".endswith(ending)]
         if "/" not in include.path and not (include.quoted and len(found) == 1):
             # <string.h> is not c10/util/string.h.
             found = [n for n in found if n == include.path or f"/{n}".endswith(f"/include{ending}")]

@@ -1,5 +1,6 @@
 """Looks for what an undefined symbol may have become."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,11 @@ class Neighbours:
 
     def unlinked_holder(self, symbol: Symbol) -> Path | None:
         """A framework's library that defines it, but is not among those loaded."""
-        return next((e.path for e in self._unloaded if _defines(e, symbol)), None)
+        for elf in self._unloaded:
+            with contextlib.suppress(Error):
+                if elf.symbols.defines(symbol):
+                    return elf.path
+        return None
 
     def _named(self, name: str, scope: str) -> Iterator[tuple[str, Path]]:
         """Mangling keeps each identifier whole, behind its length, so no demangling is needed."""
@@ -63,18 +68,9 @@ class Neighbours:
     def _unloaded(self) -> list[Elf]:
         loaded, found = {elf.path.name for elf in self._loaded}, []
         for name, paths in (item for host in self._hosts for item in host.libraries.items()):
-            try:
+            with contextlib.suppress(Error):
                 found += [Elf(paths[0])] if name not in loaded else []
-            except Error:
-                continue
         return found
-
-
-def _defines(elf: Elf, symbol: Symbol) -> bool:
-    try:
-        return elf.symbols.defines(symbol)
-    except Error:
-        return False
 
 
 def string_abi(declaration: str) -> int:

@@ -95,17 +95,14 @@ class _Upgrade:
 
     def views(self, includes: Iterable[Include]) -> tuple["_View", "_View"]:
         """What these includes declare, before and after. Those of moved headers count as mended."""
-        before, after = set(), set()
+        before, after = set[str](), set[str]()
         for include in includes:
             found = self.old.find(include)[:1]
             before.update(found)
-            kept = [self.moved.get(name, name) for name in found]
-            after.update(
-                [name for name in kept if name in self.new.entries] or self.new.find(include)[:1]
-            )
-        return self._view(self.old, frozenset(before), None), self._view(
-            self.new, frozenset(after), self.old
-        )
+            kept = {self.moved.get(name, name) for name in found} & self.new.entries.keys()
+            after.update(kept or self.new.find(include)[:1])
+        old_view = self._view(self.old, frozenset(before), None)
+        return old_view, self._view(self.new, frozenset(after), self.old)
 
 
 class _View:
@@ -115,13 +112,10 @@ class _View:
         self.by_short_name: dict[str, list[Declaration]] = defaultdict(list)
         self.directives: dict[str, set[str]] = defaultdict(set)
         self.names: set[str] = set()
-        headers = [
-            (
-                twin if twin and twin.checksums.get(name) == release.checksums[name] else release,
-                name,
-            )
-            for name in sorted(release.reach(roots))
-        ]
+        headers = []
+        for name in sorted(release.reach(roots)):
+            same = twin and twin.checksums.get(name) == release.checksums[name]
+            headers.append((twin if twin and same else release, name))
         parse_ahead(headers)
         for holder, name in headers:
             for found in holder.header(name).declarations:
@@ -194,15 +188,12 @@ class _Search:
                 if not after or not change.subclasses_only:
                     continue
                 base = after.short_name if after.kind == "class" else _last(after.owner)
-                must_define = "pure" in after.flags - (
-                    change.before.flags if change.before else set()
-                )
+                was_pure = change.before is not None and "pure" in change.before.flags
+                must_define = "pure" in after.flags and not was_pure
+                name = after.short_name
                 for own in classes if must_define or after.kind == "class" else ():
                     lineage = self._lineage(own.short_name)
-                    others = [
-                        *self.own[after.short_name],
-                        *self.after.by_short_name[after.short_name],
-                    ]
+                    others = [*self.own[name], *self.after.by_short_name[name]]
                     defined = must_define and any(
                         _last(d.owner) in lineage and "pure" not in d.flags for d in others
                     )
@@ -225,12 +216,11 @@ class _Search:
             called = found.parameters is None or self.file.following(mention)[:1] == ["("]
             return called and not any(own.kind == "macro" for own in self.own[mention.name])
         if change.subclasses_only:
-            overrides = [
-                d
+            return any(
+                (d.file, d.line) == (str(self.file.path), mention.line)
                 for d in self.own[mention.name]
                 if _last(found.owner) in self._lineage(_last(d.owner))
-            ]
-            return any(d.file == str(self.file.path) and d.line == mention.line for d in overrides)
+            )
         if found.kind == "method" and mention.name == _last(found.owner):
             count = self.file.constructor_argument_count(mention)
             return (
@@ -244,21 +234,17 @@ class _Search:
             ):
                 return False
         if found.kind == "enumerator" and found.owner:
-            outer = _join(found.owner.rpartition("::")[0], mention.name)
-            if "scoped" not in found.flags and self._is_free_use(
-                found._replace(name=outer), mention
-            ):
+            unscoped = found._replace(name=_join(found.owner.rpartition("::")[0], mention.name))
+            if "scoped" not in found.flags and self._is_free_use(unscoped, mention):
                 return True
             return (
                 bool(mention.path)
                 and _last(found.owner) in self._lineage(mention.path[-1])
                 and "qualified" not in change.detail
             )
-        return (
-            self._is_member_use(found, mention)
-            if found.owner
-            else self._is_free_use(found, mention)
-        )
+        if found.owner:
+            return self._is_member_use(found, mention)
+        return self._is_free_use(found, mention)
 
     def _is_free_use(self, found: Declaration, mention: Mention) -> bool:
         if mention.receiver is not None:
@@ -267,15 +253,9 @@ class _Search:
             shadows = (d for d in self.own[mention.name] if d.qualifiers != "using")
             if any(d.name != found.name or d.kind not in CALLABLES for d in shadows):
                 return False
-            if (
-                found.kind not in TYPES
-                and found.kind != "alias"
-                and self.file.types_of(mention.name)
-            ):
+            if found.kind not in (*TYPES, "alias") and self.file.types_of(mention.name):
                 return False
-        if self._names(found.name, mention):
-            return True
-        if self._is_sole_meaning(found, mention):
+        if self._names(found.name, mention) or self._is_sole_meaning(found, mention):
             return True
         if mention.path:
             return _last(found.scope) in self._lineage(mention.path[-1]) - {mention.path[-1]}
@@ -338,11 +318,7 @@ class _Search:
         in_reach = found.name in self.before.names or not self.before.names
         if in_reach and not others - {found.owner, ""} and mention.name not in _STANDARD_MEMBERS:
             return True
-        named = (
-            word
-            for word in self.file.vocabulary
-            if word in self.before.by_short_name or word == owner
-        )
+        named = (w for w in self.file.vocabulary if w in self.before.by_short_name or w == owner)
         return any(owner in self._lineage(word) for word in named)
 
     def _types_of(self, name: str) -> set[str]:
@@ -360,12 +336,8 @@ class _Search:
             if (name := pending.pop()) not in seen:
                 seen.add(name)
                 for found in (*self.own.get(name, ()), *self.before.by_short_name.get(name, ())):
-                    texts = (
-                        found.bases
-                        if found.kind == "class"
-                        else [found.type]
-                        * (found.kind == "alias" and (not found.owner or name == word))
-                    )
+                    followed = found.kind == "alias" and (not found.owner or name == word)
+                    texts = [found.type] if followed else found.bases
                     pending += [w for text in texts for w in text.split() if w.isidentifier()]
         return frozenset(seen)
 
@@ -389,11 +361,8 @@ def _breaks(change: Change, argument_count: int) -> bool:
 
 def _only_moved(change: Change) -> bool:
     """To another header, which harms only the files that do not include that one."""
-    return (
-        change.change == "moved"
-        and change.after is not None
-        and change.after.name == change.subject.name
-    )
+    after = change.after
+    return change.change == "moved" and after is not None and after.name == change.subject.name
 
 
 def _join(scope: str, name: str) -> str:
