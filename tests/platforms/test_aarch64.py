@@ -18,7 +18,7 @@ CPU = platforms.get("cpu")
 KERNELS = {
     name: folder
     for name, folder in open_library().operators.items()
-    if folder.source(CPU) and not folder.options(CPU).needs
+    if folder.kernels(CPU) and not folder.options(CPU).needs
 }
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 THREE_GENERATIONS = ("gfx90a", "gfx942", "gfx950")
 """Each costs seconds, so only a plain kernel and an FP8 one are built for them all."""
 ROCM = platforms.get("rocm")
-KERNELS = {name: each for name, each in open_library().operators.items() if each.source(ROCM)}
+KERNELS = {name: each for name, each in open_library().operators.items() if each.kernels(ROCM)}
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from support import edit
 from support.foreign import build_host, build_kernel, wrong_answers
 
 METAX = platforms.get("metax")
-KERNELS = {name: each for name, each in open_library().operators.items() if each.source(METAX)}
+KERNELS = {name: each for name, each in open_library().operators.items() if each.kernels(METAX)}
 
 
 @pytest.fixture(scope="module")

@@ -10,15 +10,11 @@ from typing import Any
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def say(text: str, *, stderr: bool = False) -> None:
     stream = sys.stderr if stderr else sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")
-    stream.write(printable(text) + "\n")
+    stream.write(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text) + "\n")
     stream.flush()
 
 

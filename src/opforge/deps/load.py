@@ -84,13 +84,12 @@ def _by_name(name: str, folders: Iterable[Path] = ()) -> Path:
 
 def _load(dependency: Dependency) -> Path:
     library = dependency.path
-    present = loaded_file(_soname(library))
-    if present is None:
-        try:
+    try:
+        if (present := loaded_file(Elf(library).soname or library.name)) is None:
             ctypes.CDLL(str(library), os.RTLD_NOW)
-        except OSError as error:
-            raise Unavailable(f"cannot load {library}: {error}") from None
-        return library
+            return library
+    except (Error, OSError) as error:
+        raise Unavailable(f"cannot load {library}: {str(error).splitlines()[0]}") from None
     # Unless someone asked for a copy, sharing the framework's is better than holding two.
     if dependency.chosen_by and present.resolve() != library.resolve():
         raise Unavailable(
@@ -98,10 +97,3 @@ def _load(dependency: Dependency) -> Path:
             f"already; start it with LD_PRELOAD={library}"
         )
     return present
-
-
-def _soname(library: Path) -> str:
-    try:
-        return Elf(library).soname or library.name
-    except Error as error:
-        raise Unavailable(f"cannot load {library}: {str(error).splitlines()[0]}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import signal
@@ -32,7 +33,7 @@ def place(
 ) -> Path | None:
     """Replace the build of this name. Gives the folder that others' files went to, if any did."""
     files = {file: str(_relocated(staged / file, staged, prefix)) for file in _files(staged)}
-    record = str(record_path(name))
+    built, record = Record(commit, options, files), str(record_path(name))
     earlier = read_record(prefix, name)
     ours: Mapping[str, str | None] = {
         **(earlier.files if earlier else {}),
@@ -49,7 +50,7 @@ def place(
             undo.callback(shutil.rmtree, holding, ignore_errors=True)
             shutil.copytree(staged, holding / "new", symlinks=True)
             (holding / "new" / record).parent.mkdir(parents=True, exist_ok=True)
-            (holding / "new" / record).write_text(Record(commit, options, files).to_json())
+            (holding / "new" / record).write_text(json.dumps(vars(built), indent=2))
 
             for file in dict.fromkeys([*ours, *files]):
                 target = prefix / file

@@ -13,7 +13,7 @@ from opforge.errors import BuildError
 from opforge.platforms.process import started
 from opforge.platforms.tools import ending
 
-_PROGRESS_S = 5
+_PROGRESS_S, _SHORT_S = 5, 30
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
 """A step cannot read the terminal, so it would wait for ever."""
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
@@ -35,11 +35,11 @@ class Steps:
         self._step_start = 0
         log.write_bytes(b"")
 
-    def ask(self, command: Sequence[str], folder: Path, timeout_s: float = 30) -> tuple[int, str]:
+    def ask(self, command: Sequence[str], folder: Path) -> tuple[int, str]:
         """The status and output of a short command that may fail."""
         try:
             with self._started(command, folder) as process:
-                return process.wait(timeout_s), self._output()
+                return process.wait(_SHORT_S), self._output()
         except (OSError, subprocess.TimeoutExpired):
             return 1, self._output()
 

@@ -70,9 +70,8 @@ def variables_in(template: str) -> set[str]:
 
 def find_recipe(name: str, project_recipes: Mapping[str, Any]) -> Recipe:
     """A project's table adds a recipe, or changes keys of the shipped one with its name."""
-    if not isinstance(project_recipes, Mapping):
-        raise Error("[tool.opforge.deps] must be a table", found=repr(project_recipes))
-    own = {key.lower(): table for key, table in project_recipes.items()}
+    tables = check_table(project_recipes, "[tool.opforge.deps]")
+    own = {key.lower(): table for key, table in tables.items()}
     shipped = {path.stem: path for path in _SHIPPED.glob("*.toml")}
     key = name.strip().lower()
     if key not in own and key not in shipped:

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,6 @@ class Record:
     options: dict[str, Any]
     files: dict[str, str]
     """The digest of each file that the build put under the prefix."""
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2)
 
 
 def record_path(name: str) -> Path:

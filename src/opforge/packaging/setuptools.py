@@ -1,6 +1,8 @@
 """Adds a project's kernels to a wheel that setuptools builds: setup(distclass=Distribution)."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -44,12 +46,9 @@ class _BuildKernels(setuptools.Command):
     def run(self) -> None:
         if self.editable_mode:  # Each kernel is then built on first use, and after an edit.
             return
-        project = _project()
-        package = Path(self.build_lib, project.package)
-        try:
+        with _project() as project:
+            package = Path(self.build_lib, project.package)
             self._outputs = stage(project, read_targets(), package)
-        except Error as error:
-            raise ExecError(str(error)) from None
         for source in sorted(operator_modules(project)):
             copy = package / source.relative_to(project.root)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -57,15 +56,17 @@ class _BuildKernels(setuptools.Command):
 
     def get_source_files(self) -> list[str]:
         """For the sdist."""
-        project = _project()
-        return [str(path.relative_to(Path.cwd().resolve())) for path in build_inputs(project)]
+        with _project() as project:
+            return [str(path.relative_to(Path.cwd().resolve())) for path in build_inputs(project)]
 
     def get_outputs(self) -> list[str]:
         return list(map(str, self._outputs))
 
 
-def _project() -> Project:
+@contextlib.contextmanager
+def _project() -> Iterator[Project]:
+    """An expected failure inside ends setuptools with a message, not a trace."""
     try:
-        return open_home(Path.cwd())
+        yield open_home(Path.cwd())
     except Error as error:
         raise ExecError(str(error)) from None

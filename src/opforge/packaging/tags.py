@@ -1,6 +1,6 @@
 """Works out which Linux systems a wheel's native files can load on."""
 
-import os
+import platform
 import re
 import sysconfig
 from collections.abc import Collection, Iterable
@@ -10,6 +10,7 @@ from pathlib import Path
 from opforge.binaries.elf import Elf
 from opforge.errors import Error
 from opforge.platforms.dynamic import SYSTEM_LIBRARY
+from opforge.platforms.tools import release
 
 _OLDEST_GLIBC = 17
 # For each manylinux_2_N, the newest symbol versions of GCC's runtime that all its systems have.
@@ -88,15 +89,13 @@ def _oldest_glibc(version: str) -> int | None:
     """The N of the first manylinux_2_N that has this symbol version."""
     if not (match := re.fullmatch(r"([A-Z]+)_(\d+(?:\.\d+)+)", version)):
         return _UNNUMBERED.get(version)
-    family, number = match[1], tuple(map(int, match[2].split(".")))
+    family, number = match[1], release(match[2])
     if family == "GLIBC":
         return number[1]
     return next((n for n, newest in _RUNTIMES.items() if number <= newest.get(family, ())), None)
 
 
 def _host() -> tuple[str, int]:
-    try:
-        glibc = int((os.confstr("CS_GNU_LIBC_VERSION") or "").split(".")[1])
-    except (OSError, ValueError, IndexError):
-        glibc = 0  # Another C library.
+    library, version = platform.libc_ver()
+    glibc = release(version)[1] if library == "glibc" else 0
     return sysconfig.get_platform().removeprefix("linux-"), glibc

@@ -123,10 +123,6 @@ class OperatorFolder:
         path = self.path / file_name
         return self.project.modules.load(path) if path.is_file() else None
 
-    def source(self, platform: Platform) -> Path | None:
-        """The first file of the platform's plain kernel."""
-        return kernel_files(self.path, platform).get(platform.name)
-
     def kernels(self, platform: Platform) -> dict[str, Path]:
         """Each one's name and first file. A further kernel needs a table in build.toml, or else
         a copy that was kept as cpu_old.cc would run in place of cpu.cc."""

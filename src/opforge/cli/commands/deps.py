@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from opforge.cli.options import Json
-from opforge.cli.output import print_json, say
+from opforge.cli.output import document, print_json, say
 from opforge.deps.locate import absolute, copy_in, named_folder
 from opforge.deps.recipe import find_recipe
 from opforge.errors import Error
@@ -82,14 +82,8 @@ def install(
         if not (found and found.path.samefile(installed.library)):
             note(f"warning: {recipe.variable} is {named}, and overrides this until you change it")
     if json:
-        print_json(
-            {
-                "origin": installed.origin,
-                "library": installed.library,
-                "commit": installed.commit,
-                "env": {recipe.variable: folder},
-            }
-        )
+        described = document(installed, "origin", "library", "commit")
+        print_json({**described, "env": {recipe.variable: folder}})
     else:
         commit = f" at {installed.commit[:12]}" if installed.commit else ""
         note(f"{recipe.name}: {installed.library} ({installed.origin}{commit})")

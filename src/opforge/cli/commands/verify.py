@@ -60,13 +60,9 @@ def command(
 
     passed = all(result.ok for result in results)
     if json:
-        print_json(
-            {
-                "ok": passed,
-                "results": [document(result, *_KEYS) for result in results if not result.skipped],
-                "skipped": [document(result, *_KEYS) for result in results if result.skipped],
-            }
-        )
+        ran = [document(result, *_KEYS) for result in results if not result.skipped]
+        skipped = [document(result, *_KEYS) for result in results if result.skipped]
+        print_json({"ok": passed, "results": ran, "skipped": skipped})
     raise typer.Exit(0 if passed else 1)
 
 
