@@ -5,7 +5,9 @@ hold 65,535 programs. So a few programs each loop over small tiles. The sizes in
 ones for which Huawei's compiler can plan that buffer; none was tuned on a device.
 """
 
-from opforge import Tensor, float64
+from opforge import Tensor
+
+from .single_precision import too_precise
 
 PROGRAMS = 240
 """A multiple of 40 and of 48, so that the vector cores of either kind of 910B end together."""
@@ -16,7 +18,7 @@ def grid(tiles: int) -> tuple[int]:
 
 
 def why_not(x: Tensor, max_width: int | None = None) -> str | None:
-    if x.dtype == float64:
-        return "has no float64 variant"
+    if reason := too_precise(x):
+        return reason
     too_wide = max_width is not None and x.shape[-1] > max_width
     return f"holds rows of at most {max_width}" if too_wide else None

@@ -87,9 +87,8 @@ class Trial:
             allocator = memory.allocator(contract.outputs + contract.sizes)
             runner = make_runner(contract, implementation.id, prepared, call, place, allocator)
             results = self.oracle.results(contract.as_outputs(as_callable(runner)(*args)), args)
-        read_only = [index for index in contract.holders if index not in contract.overwritten]
-        before = named_tensors(contract, self.case.args, read_only)
-        for name, after in named_tensors(contract, args, read_only).items():
+        before = named_tensors(contract, self.case.args, contract.read)
+        for name, after in named_tensors(contract, args, contract.read).items():
             if not same_bytes(after, before[name]):
                 raise Wrong(f"changed {name}, which is not declared Overwritten")
         if stray := memory.out_of_bounds_write():

@@ -10,9 +10,10 @@ import torch
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from opforge import Tensor, float64
+from opforge import Tensor
 from opforge.frameworks.torch import compat
 
+from ..single_precision import too_precise
 from .scores import scale_of
 
 PLATFORMS = ("cpu", "cuda", "rocm")
@@ -23,7 +24,7 @@ fused = compat.attention
 def plan(q: Tensor, *others: Any) -> str | None:
     if None in vars(fused).values():
         return "needs attention kernels that this PyTorch does not have"
-    return "has no float64 variant" if q.dtype == float64 else None
+    return too_precise(q)
 
 
 def forward(

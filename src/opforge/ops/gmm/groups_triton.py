@@ -4,7 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
+
+from ..single_precision import too_precise
 
 MAX_GROUPS = 4096
 
@@ -33,8 +35,8 @@ def slots_for(groups: int) -> int:
 
 
 def why_not(x: Tensor, offsets: Tensor) -> str | None:
-    if x.dtype == float64:
-        return "has no float64 variant"
+    if reason := too_precise(x):
+        return reason
     return f"takes fewer than {MAX_GROUPS} groups" if offsets.numel >= MAX_GROUPS else None
 
 

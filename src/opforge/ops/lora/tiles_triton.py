@@ -8,7 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
+
+from ..single_precision import too_precise
 
 MAX_RANK = 64
 """The kernels hold their share of each factor's gradient in registers."""
@@ -42,8 +44,8 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 def why_not(gate: Tensor, a_down: Tensor) -> str | None:
-    if gate.dtype == float64:
-        return "has no float64 variant"
+    if reason := too_precise(gate):
+        return reason
     return f"takes a rank of at most {MAX_RANK}" if a_down.shape[0] > MAX_RANK else None
 
 

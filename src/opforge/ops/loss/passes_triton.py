@@ -10,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
 
+from ..single_precision import too_precise
 from ..triton_portable import steps
 from .chunks import Chunk, Slopes, Summary, padded
 
@@ -187,7 +188,7 @@ def multiply(source: torch.Tensor, factor: torch.Tensor, out: torch.Tensor) -> N
 
 
 def why_not(hidden: Tensor) -> str | None:
-    return "has no float64 variant" if hidden.dtype == float64 else None
+    return too_precise(hidden)
 
 
 def _launch(chunk: Chunk, summary: Summary, slopes: Slopes | None, **options: Any) -> None:

@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
 
+from ..single_precision import too_precise
 from ..triton_portable import dot
 
 MAX_WIDTH = 256
@@ -47,8 +48,8 @@ def _rotate(
 
 
 def why_not(x: Tensor) -> str | None:
-    if x.dtype == float64:
-        return "has no float64 variant"
+    if reason := too_precise(x):
+        return reason
     # The whole matrix must fit in shared memory.
     limit = MAX_WIDTH * 16 // x.dtype.bits
     return f"takes {x.dtype} rows of at most {limit}" if x.shape[-1] > limit else None

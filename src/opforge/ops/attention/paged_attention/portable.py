@@ -7,8 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
 
+from ...single_precision import too_precise
 from ...triton_portable import MAX_STAGES, dot, steps
 from ..scores import scale_of
 from .pages import readable_tokens
@@ -121,8 +122,8 @@ def _processors(device: torch.device) -> int:
 
 
 def plan(q: Tensor, *others: object) -> str | None:
-    if q.dtype == float64:
-        return "has no float64 variant"
+    if reason := too_precise(q):
+        return reason
     return f"takes heads of at most {MAX_HEAD_SIZE}" if q.shape[2] > MAX_HEAD_SIZE else None
 
 

@@ -4,7 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
+
+from ...single_precision import too_precise
 
 STRIDED = True
 
@@ -78,7 +80,7 @@ _general = triton.jit(_multiply, do_not_specialize=range(17))
 
 
 def plan(a: Tensor, *_: object) -> str | None:
-    return "has no float64 variant" if a.dtype == float64 else None
+    return too_precise(a)
 
 
 @functools.cache

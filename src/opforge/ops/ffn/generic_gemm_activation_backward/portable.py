@@ -2,7 +2,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
+
+from ...single_precision import too_precise
 
 _BLOCK = 2048
 
@@ -25,7 +27,7 @@ def _differentiate(
 
 
 def plan(dy: Tensor, x: Tensor, activation: str) -> str | None:
-    return "has no float64 variant" if x.dtype == float64 else None
+    return too_precise(x)
 
 
 def launch(dy: torch.Tensor, x: torch.Tensor, activation: str, out: torch.Tensor) -> None:

@@ -2,8 +2,9 @@ import torch
 import triton
 import triton.language as tl
 
-from opforge import Tensor, float64
+from opforge import Tensor
 
+from ...single_precision import too_precise
 from ..rows_triton import inverse_rms, warps_for
 
 MAX_HIDDEN = 65536
@@ -32,8 +33,8 @@ def _normalise(
 
 
 def plan(x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool) -> str | None:
-    if x.dtype == float64:
-        return "has no float64 variant"
+    if reason := too_precise(x):
+        return reason
     return f"holds rows of at most {MAX_HIDDEN}" if x.shape[-1] > MAX_HIDDEN else None
 
 
