@@ -116,7 +116,7 @@ def _results(model):
 
 
 def _stock(family):
-    """The model, its results, and those in float64."""
+    """The model, its results, those in float64, and those with other rounding."""
     try:
         cls = getattr(transformers, CLASSES[family])
         config = _small_config(cls.config_class)
@@ -125,19 +125,20 @@ def _stock(family):
                 raise ValueError("it stays large")
         torch.manual_seed(0)
         model = loaded(cls(config))
+        # Copied now, since some models keep tensors of a step that cannot be copied.
+        others = rounded_otherwise(_results, copy.deepcopy(model))
         exact, results = exactly(_results, model), _results(model)
         assert_as_accurate(results, results, exact)
     except Exception as error:
         raise CannotBuild(f"{type(error).__name__}: {error}") from error
-    return model, results, exact
+    return model, results, exact, others
 
 
 def check(family):
     """Compare logits, loss and gradients, and give the operators that ran."""
     with warnings.catch_warnings(record=True) as theirs:
         warnings.simplefilter("always")
-        model, expected, exact = _stock(family)
-    others = rounded_otherwise(_results, copy.deepcopy(model))
+        model, expected, exact, others = _stock(family)
     try:
         report = opforge.accelerate(model)
     except opforge.Error:
