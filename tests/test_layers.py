@@ -21,3 +21,11 @@ def test_a_layer_below_the_front_ends_names_no_framework(layer):
 
     assert len(texts) > 10
     assert {name: found for name, text in texts.items() if (found := FRAMEWORK.findall(text))} == {}
+
+
+def test_names_are_still_where_the_first_release_had_them():
+    from opforge.contract import FLOATS, operator, require
+    from opforge.platforms.base import TorchDevice
+
+    assert (FLOATS, operator, require) == (opforge.FLOATS, opforge.operator, opforge.require)
+    assert TorchDevice is opforge.platforms.TorchDevice

@@ -3,15 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opforge.contract.checks import require
-from opforge.contract.dtypes import (
+from opforge.contract import (
     FLOATS,
     INTEGERS,
     DType,
+    LaunchOnly,
+    Overwritten,
+    Seed,
+    Tensor,
+    at_most,
     bfloat16,
     bool_,
     complex64,
     complex128,
+    constant,
+    derived,
     float8_e4m3fn,
     float8_e5m2,
     float16,
@@ -21,12 +27,13 @@ from opforge.contract.dtypes import (
     int16,
     int32,
     int64,
+    integers,
+    normal,
+    operator,
+    require,
     uint8,
+    uniform,
 )
-from opforge.contract.operator import operator
-from opforge.contract.samples import constant, derived, integers, normal, uniform
-from opforge.contract.signature import LaunchOnly, Overwritten, Seed
-from opforge.contract.tensor import Tensor, at_most
 from opforge.errors import Error
 from opforge.version import __version__ as __version__
 

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from opforge.errors import Unavailable
+from opforge.platforms import compat
 from opforge.platforms.compat import Hooks, Survey
 from opforge.platforms.tools import QUICK_S, ToolFailure
 
@@ -160,3 +161,10 @@ class Platform(Hooks, ABC):
     def findings(self, survey: Survey) -> Iterable[Finding]:
         """The conflicts that only this platform knows of."""
         return ()
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The first release defined compat.py's names here."""
+        return getattr(compat, name)
