@@ -44,7 +44,7 @@ def select(operator: Operator, call: Call, policy: Policy) -> tuple[Implementati
     """What is to run. Falling back to the reference is logged, and finding nothing raises."""
     winner, declined = _search(operator, call, policy)
     if winner is None:
-        rejected = explain(operator, call, policy).rejected
+        rejected = _reasons(operator, call, policy, None, declined)
         first = policy.order(operator.folder)[0]
         subject = "no implementation can"
         if policy.strict:
@@ -81,7 +81,18 @@ def loaded(implementations: Iterable[Implementation], call: Call) -> dict[str, K
 
 def explain(operator: Operator, call: Call, policy: Policy) -> Choice:
     winner, declined = _search(operator, call, policy)
-    chosen, order = winner[0] if winner else None, policy.order(operator.folder)
+    chosen = winner[0] if winner else None
+    return Choice(chosen.id if chosen else None, _reasons(operator, call, policy, chosen, declined))
+
+
+def _reasons(
+    operator: Operator,
+    call: Call,
+    policy: Policy,
+    chosen: Implementation | None,
+    declined: dict[str, str],
+) -> dict[str, str]:
+    order = policy.order(operator.folder)
 
     def why_not_asked(candidate: Implementation) -> str:
         if reason := candidate.why_not_on(call.device) or policy.why_barred(candidate):
@@ -93,8 +104,7 @@ def explain(operator: Operator, call: Call, policy: Policy) -> Choice:
         return f"ranks after {chosen.id}"
 
     losers = (each for each in operator.implementations() if each is not chosen)
-    rejected = {each.id: declined.get(each.id) or why_not_asked(each) for each in losers}
-    return Choice(chosen.id if chosen else None, rejected)
+    return {each.id: declined.get(each.id) or why_not_asked(each) for each in losers}
 
 
 def _search(

@@ -167,7 +167,9 @@ def _recorded(runner: _Runner, args: Sequence[Any]) -> Any:
     # none that it was asked for. So a missing rule is reported by a node of its own.
     for name in runner.backward.unruled:
         index = contract.names.index(name)
-        given[index] = _Refusal.apply(args[index], gradients.missing_rule(contract, name))
+        given[index] = _Refusal.apply(
+            args[index], functools.partial(gradients.missing_rule, contract, name)
+        )
     results = _Call.apply(*given, runner)
     return results if isinstance(results, tuple) else (results,)
 
@@ -203,10 +205,10 @@ class _Call(compat.Function):  # type: ignore[misc]
 
 class _Refusal(compat.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, tensor: Any, error: Exception) -> Any:
-        ctx.error = error
+    def forward(ctx: Any, tensor: Any, make_error: Any) -> Any:
+        ctx.make_error = make_error
         return tensor
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        raise ctx.error
+        raise ctx.make_error()
