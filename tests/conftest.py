@@ -80,3 +80,15 @@ def fallbacks(monkeypatch):
     monkeypatch.setattr(logging.getLogger("opforge"), "filters", [note])
     yield reasons
     assert reasons == []
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Without the notices of builds, which depend on what the shared cache holds."""
+
+    def is_no_build(record):
+        return record.name != "opforge.build"
+
+    caplog.handler.addFilter(is_no_build)
+    yield caplog
+    caplog.handler.removeFilter(is_no_build)

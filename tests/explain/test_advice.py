@@ -49,6 +49,11 @@ def test_a_clue_changes_the_fix(error, clue, words):
     assert words not in fix(error)
 
 
+def test_tritons_own_ptxas_is_replaced_through_its_variable():
+    clue = f"Repro: {SITE}/triton/backends/nvidia/bin/ptxas\n"
+    assert "TRITON_PTXAS_PATH" in fix(clue + NO_SUCH_GPU)
+
+
 @pytest.mark.parametrize(
     "log",
     [
