@@ -19,6 +19,7 @@ from typing import Any
 
 import plot
 import torch
+import train_profile
 import train_worker
 from train_setups import BATCH, CANDIDATES, ROWS
 
@@ -63,6 +64,11 @@ class Workers:
             for key in self._of(row):
                 turns.setdefault(key, []).append(self._call(key, "turn"))
         return {key[1]: _summary(turns[key]) for key in self._of(row)}
+
+    def profile(self, row: str) -> dict[str, dict[str, float]]:
+        """After the timing, since a process is slower once it has been profiled."""
+        found = {key[1]: self._call(key, "profile") for key in self._of(row)}
+        return {name: kernels for name, kernels in found.items() if kernels}
 
     def stop(self, row: str) -> None:
         with ThreadPoolExecutor() as threads:
@@ -136,6 +142,10 @@ def run(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
         workers.load(row)
         results["rows"][row] = figures = workers.measure(row, options.rounds)
         print(table(row, figures), flush=True)
+        if options.profile:
+            results.setdefault("kernels_ms", {})[row] = profiles = workers.profile(row)
+            for name, kernels in profiles.items():
+                print(f"  {CANDIDATES[name].title:16} {train_profile.summary(kernels)}", flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=2) + "\n")
         workers.stop(row)
@@ -148,6 +158,7 @@ def main() -> None:
     parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--jobs", type=int, help="how many compile at once; by default, what fits")
+    parser.add_argument("--profile", action="store_true", help="also time each kind of kernel")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     parser.add_argument("--read", type=Path, help="take the results from this file instead")
     parser.add_argument("--plot", type=Path, help="update the README's plot in this folder")

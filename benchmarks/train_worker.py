@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import train_liger
+import train_profile
 from train_setups import CANDIDATES, ROWS, Step
 
 STEPS_A_TURN = 3
@@ -54,6 +55,12 @@ class Worker:
         peak_gib = torch.cuda.max_memory_allocated() / 2**30
         self._rest()
         return Turn(steps_ms, peak_gib, loss)
+
+    def profile(self) -> dict[str, float]:
+        self._step()
+        kernels = train_profile.kernels_ms(lambda: self._step().item())
+        self._rest()
+        return kernels
 
     def _rest(self) -> None:
         self._step.model.zero_grad()

@@ -1,6 +1,7 @@
 """Every operator in the library is right, and runs the kernels that were written for it."""
 
 import pytest
+import torch
 
 import opforge
 from opforge.quality.cases import open_device
@@ -17,6 +18,8 @@ def written_for(name, device):
     ids = {f"portable.{file[9:-3]}" for file in files if file.startswith("portable_")}
     if files & ({"cpu.cc"} if device == "cpu" else {"cuda.cu", "gpu.cu"}):
         ids.add(f"vendor.{device}")
+    if "cuda_hopper.cu" in files and device != "cpu" and torch.cuda.get_device_capability()[0] == 9:
+        ids.add("vendor.cuda_hopper")
     if "portable.py" in files and device != "cpu":
         ids.add("portable.triton")
     return ids | {"reference.torch"}

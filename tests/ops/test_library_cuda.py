@@ -24,4 +24,4 @@ def test_nvcc_compiles(name):
     done = cli("build", *arguments, env=LIBRARIES, cwd=REPOSITORY)
 
     libraries = [Path(target["path"]) for target in json.loads(done.stdout)["targets"]]
-    assert libraries and all("sm_90" in gpu_architectures(each) for each in libraries)
+    assert libraries and all({"sm_90", "sm_90a"} & set(gpu_architectures(e)) for e in libraries)

@@ -68,6 +68,17 @@ def test_each_term_matches_pytorch_across_chunks(names, precompute, device):
     ] * 2
 
 
+@pytest.mark.parametrize("scale", [1.0, 30.0, -0.5])
+def test_long_rows_with_no_term_but_a_z_loss(scale, device):
+    args, options = arguments(7, 16, 70000, device), {"scale": scale, "z_loss": 0.01}
+    args[2][1:3] = torch.tensor([0, 69999])
+
+    got = with_gradients(ops.linear_cross_entropy, *args, **options)
+
+    for ours, right in zip(got, with_gradients(plain, *args, **options), strict=True):
+        assert (ours - right).norm() < 1e-4 * right.norm()
+
+
 @pytest.mark.parametrize("trained", ["hidden", "weight", "bias"])
 @pytest.mark.parametrize("precompute", ["none", "hidden", "all"])
 def test_one_gradient_alone(trained, precompute, device):
@@ -101,12 +112,15 @@ def test_whole_chunks_of_classes_may_be_masked(allowed, precompute, device):
     assert all(each.isfinite().all() for each in got)
 
 
-def test_the_only_class_that_a_weight_leaves_costs_nothing(device):
+@pytest.mark.parametrize("precompute", ["none", "hidden"])
+def test_the_only_class_that_a_weight_leaves_costs_nothing(precompute, device):
     weight = torch.full((30000, 1), -torch.inf, device=device)
     weight[20000] = 10
     hidden, target = torch.ones(2, 1, device=device), torch.tensor([20000, 5], device=device)
 
-    losses = ops.linear_cross_entropy(hidden, weight, target, reduction="none")
+    losses = ops.linear_cross_entropy(
+        hidden, weight, target, reduction="none", precompute=precompute
+    )
 
     assert losses.tolist() == [0, torch.inf]
 
@@ -242,6 +256,8 @@ def test_a_logit_that_is_not_a_number_reaches_the_loss(device):
     bias = torch.zeros(300, device=device)
     bias[299] = torch.nan
     assert ops.linear_cross_entropy(hidden, weight, target, bias=bias).isnan()
+    weight = torch.cat([weight, torch.full_like(weight[:4], torch.nan)])
+    assert ops.linear_cross_entropy(hidden, weight, target).isnan()
 
 
 @both_ways
@@ -253,15 +269,17 @@ def test_with_every_target_ignored_the_gradients_are_zero(precompute, device):
     assert not any(gradient.any() for gradient in gradients)
 
 
-@pytest.mark.parametrize("wrong", [-1, 9, 2**40])
-def test_a_target_out_of_range_is_never_silent(wrong, device):
-    hidden, weight, target = arguments(4, 8, 9, device)
+@pytest.mark.parametrize("wrong", [-1, 16, 2**40])
+@pytest.mark.parametrize("precompute", ["none", "hidden"])
+def test_a_target_out_of_range_is_never_silent(wrong, precompute, device):
+    hidden, weight, target = arguments(4, 8, 16, device)
     target[2] = wrong
     if device == "cpu":
-        with pytest.raises(opforge.Error, match=f"(?s)out of range.*0 to 8.*found: {wrong}"):
+        with pytest.raises(opforge.Error, match=f"(?s)out of range.*0 to 15.*found: {wrong}"):
             ops.linear_cross_entropy(hidden, weight, target)
     else:
-        losses = ops.linear_cross_entropy(hidden, weight, target, reduction="none")
+        options = {"reduction": "none", "precompute": precompute}
+        losses = ops.linear_cross_entropy(hidden, weight, target, **options)
         assert losses.isnan().tolist() == [False, False, True, False]
 
 

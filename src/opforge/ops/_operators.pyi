@@ -30,6 +30,7 @@ __all__ = [
     "linear_cross_entropy_bias_backward",
     "linear_log_probs",
     "linear_log_probs_backward",
+    "linear_swiglu",
     "lora_swiglu",
     "lora_swiglu_backward",
     "matmul_all_reduce",
@@ -58,6 +59,7 @@ __all__ = [
     "scaled_matmul",
     "swiglu",
     "swiglu_backward",
+    "swiglu_linear_backward",
     "swiglu_recompute_backward",
 ]
 
@@ -171,6 +173,11 @@ def linear_log_probs_backward(grad_log_probs: Tensor, grad_entropy: Tensor, hidd
     """The gradients of linear_log_probs, where the entropy has one too.
 
     With frozen_weight, grad_weight has no rows."""
+
+def linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """swiglu(gate, up), and gate = x @ gate_weight.T and up = x @ up_weight.T themselves.
+
+    x is [..., width], and each weight is [inner, width]."""
 
 def lora_swiglu(gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor, a_down: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
     """swiglu between layers with LoRA adapters, in one pass over gate and up [tokens, width].
@@ -318,6 +325,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of swiglu(gate, up), given dy, the gradient of its output."""
+
+def swiglu_linear_backward(dy: Tensor, weight: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of swiglu(gate, up) @ weight.T by gate and up, and swiglu(gate, up) again.
+
+    dy is [..., width], weight [width, inner], and gate and up are [..., inner]."""
 
 def swiglu_recompute_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """swiglu_backward, and in the same pass swiglu(gate, up) again."""

@@ -36,6 +36,7 @@ _FIRST_RELEASED = {
     "linear_cross_entropy_bias_backward": 13,
     "linear_log_probs": 11,
     "linear_log_probs_backward": 12,
+    "linear_swiglu": 3,
     "lora_swiglu": 7,
     "lora_swiglu_backward": 10,
     "matmul_all_reduce": 3,
@@ -64,6 +65,7 @@ _FIRST_RELEASED = {
     "scaled_matmul": 7,
     "swiglu": 2,
     "swiglu_backward": 3,
+    "swiglu_linear_backward": 4,
     "swiglu_recompute_backward": 3,
 }
 """The library's parameter counts at each operator's first release. `*args` in a plugin does not

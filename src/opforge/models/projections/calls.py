@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opforge.frameworks.torch import compat
 from opforge.models.products import ATTRIBUTE
-from opforge.models.projections import function, inputs, lora_mlp
+from opforge.models.projections import epilogues, function, inputs, lora_mlp
 from opforge.models.projections.adapters import is_adapted
 from opforge.models.projections.layers import Layer, dtype_for, is_projection, read, suits
 from opforge.models.tracing.graph import Node
@@ -125,6 +125,14 @@ def _are_kept(gate: Tensor, up: Tensor) -> bool:
     return gate.requires_grad or up.requires_grad
 
 
+def _train_plainly(layers: Sequence[Layer]) -> bool:
+    """Whether each is a trained weight and nothing else."""
+    return torch.is_grad_enabled() and all(
+        each.weight.requires_grad and each.bias is None and each.a is None and not each.products
+        for each in layers
+    )
+
+
 def mlp(x: Any, gate: Any, up: Any, down: Any, kind: str, lora: bool) -> Any:
     """down(activation(gate(x)) * up(x)), or None if the layers are to be called one by one."""
     if torch.compiler.is_compiling() or (dtype := dtype_for(x)) is None:
@@ -134,7 +142,12 @@ def mlp(x: Any, gate: Any, up: Any, down: Any, kind: str, lora: bool) -> Any:
         return None
     first = pair[0]
     whole = first.products or (first.a is not None and not first.dropout and kind == "silu")
-    if whole and (last := _layer(down, x, dtype, lora, width=first.weight.shape[0])):
+    inner = first.weight.shape[0]
+    if kind == "silu" and _train_plainly(pair) and epilogues.pay(x, inner, dtype):
+        last = _layer(down, x, dtype, lora, width=inner)
+        if last and _would_keep_its_input(last):
+            return function.swiglu_mlp(x, [*pair, last], dtype)
+    if whole and (last := _layer(down, x, dtype, lora, width=inner)):
         layers = [*pair, last]
         if lora_mlp.takes(x, layers, dtype):
             return lora_mlp.run(x, layers, dtype)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge import ops
 from opforge.frameworks.torch import compat
-from opforge.models.projections import inputs, lora, matrices
+from opforge.models.projections import epilogues, inputs, lora, matrices
 from opforge.models.projections.layers import Layer
 from opforge.models.projections.matrices import cast, product
 from opforge.runtime import scope
@@ -20,21 +21,39 @@ _WEIGHT, _BIAS, _A, _B, _FIELDS = range(5)
 
 def project(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:
     """Each layer's result, in this dtype."""
+    call, x, ingredients = _prepared(x, layers, dtype)
+    return call.apply((x,), ingredients)
+
+
+def project_gated(
+    gate: Tensor, up: Tensor, kind: str, layer: Layer, dtype: torch.dtype, out: Tensor | None = None
+) -> Any:
+    """The layer's result for activation(gate) * up, which is not kept. It is `out`, if known."""
+    remake = functools.partial(inputs.gate, kind=kind)
+    call = _Call(_lowered([layer], dtype), dtype, gate.shape, remake, kind, gated=out)
+    return call.apply((gate, up), (gate, up))[0]
+
+
+def swiglu_mlp(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:
+    """Of the gate, up and down layers. The first two are plain, and are one kernel with swiglu."""
+    call, x, ingredients = _prepared(x, layers[:2], dtype)
+    call.activates = True
+    gate, up = call.apply((x,), ingredients)
+    out, call.gated = call.gated, None
+    return project_gated(gate, up, "silu", layers[2], dtype, out)
+
+
+def _prepared(
+    x: Tensor, layers: Sequence[Layer], dtype: torch.dtype
+) -> tuple["_Call", Tensor, Sequence[Tensor]]:
+    """The call, its input, and the tensors that it keeps to get that input again."""
     if any(layer.a is not None for layer in layers):
         recipe = inputs.recipe_for(x)
     else:
         x = cast(x, dtype)
         trained = any(layer.weight.requires_grad for layer in layers)
         recipe = inputs.as_it_is(x) if trained else inputs.unneeded(x)
-    call = _Call(_lowered(layers, dtype), dtype, x.shape, recipe.function)
-    return call.apply((x,), recipe.tensors)
-
-
-def project_gated(gate: Tensor, up: Tensor, kind: str, layer: Layer, dtype: torch.dtype) -> Any:
-    """The layer's result for activation(gate) * up, which is not kept."""
-    remake = functools.partial(inputs.gate, kind=kind)
-    call = _Call(_lowered([layer], dtype), dtype, gate.shape, remake, kind)
-    return call.apply((gate, up), (gate, up))[0]
+    return _Call(_lowered(layers, dtype), dtype, x.shape, recipe.function), x, recipe.tensors
 
 
 def _lowered(layers: Sequence[Layer], dtype: torch.dtype) -> list[Layer]:
@@ -51,6 +70,10 @@ class _Call:
     """Gives the input from the tensors that were kept for that."""
     kind: str | None = None
     """The activation, if the input is a gate's output."""
+    activates: bool = False
+    """Whether the layers are SwiGLU's gate and up, and their product is to apply it as well."""
+    gated: Tensor | None = None
+    """SwiGLU's result, on its way from the call that activates to the next one."""
     branches: Sequence[lora.Branch] = ()
     keeper: Any = None
 
@@ -88,11 +111,17 @@ class _Projections(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, kept: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
         layers, call.layers = call.layers, ()
         given = tensors[: -_FIELDS * len(layers)]
-        x = matrices.rows(call.remake(*given) if call.kind else given[0], call.dtype)
+        x, call.gated = call.gated, None
+        if x is None:
+            x = matrices.rows(call.remake(*given) if call.kind else given[0], call.dtype)
         outs: list[Any] = [None] * len(layers)
+        if call.activates:
+            call.gated, *outs = ops.linear_swiglu(x, *(layer.weight for layer in layers))
         small = [each for branch in call.branches for each in branch.forward(x, layers, outs)]
         for index, layer in enumerate(layers):
-            if layer.a is None:
+            if call.activates:
+                out = outs[index]
+            elif layer.a is None:
                 out = torch.nn.functional.linear(x, layer.weight, layer.bias)
             else:
                 out = product(x, layer.weight.t(), outs[index])
@@ -161,11 +190,12 @@ class _Backward:
             else:
                 dx = product(low, a, dx) if needs_input else None
                 waiting.append((branch, low))
-        for grad, layer in zip(self.grads, self.layers, strict=True):
-            if needs_input and grad is not None:
-                dx = product(grad, layer.weight, dx)
-
-        given = [None] * self.given if dx is None else self._through_gate(dx, bool(waiting))
+        given: Sequence[Tensor | None] | None = self._in_one_kernel() if needs_input else None
+        if given is None:
+            for grad, layer in zip(self.grads, self.layers, strict=True):
+                if needs_input and grad is not None:
+                    dx = product(grad, layer.weight, dx)
+            given = [None] * self.given if dx is None else self._through_gate(dx, bool(waiting))
         del dx
         for branch, low in waiting:
             self._find_a(branch, low, self.x)
@@ -186,6 +216,20 @@ class _Backward:
             if self._wanted[index][_B]:
                 dtype = self.layers[index].b.dtype
                 self._found[index][_B] = matrices.gradient(self.grads[index], columns, dtype)
+
+    def _in_one_kernel(self) -> Sequence[Tensor] | None:
+        """The gradients of SwiGLU's gate and up, if the layer's product can give them itself."""
+        call = self.call
+        if call.kind != "silu" or call.branches:
+            return None
+        if not all(each.dtype is call.dtype and each.is_contiguous() for each in self.ingredients):
+            return None
+        dy, weight = self.grads[0], self.layers[0].weight
+        if not epilogues.pay(dy, weight.shape[1], call.dtype):
+            return None
+        gate, up = (matrices.rows(each, call.dtype) for each in self.ingredients)
+        *grads, self._x = ops.swiglu_linear_backward(dy, weight, gate, up)
+        return [each.view(call.shape) for each in grads]
 
     def _through_gate(self, dx: Tensor, adapters_wait: bool) -> Sequence[Tensor]:
         """The gradients of the given tensors, which without a gate is dx itself."""

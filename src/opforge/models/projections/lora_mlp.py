@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from opforge import ops
-from opforge.errors import Error
-from opforge.frameworks.package import which
 from opforge.frameworks.torch import compat
 from opforge.models.projections import function, inputs, matrices
 from opforge.models.projections.layers import Layer
@@ -44,13 +42,8 @@ def has_kernels(device: torch.device, dtype: torch.dtype, rank: int, policy: byt
     if torch.cuda.get_device_capability(device)[0] != 9:
         return False
     shapes = [(1, 1), (1, 1), (1, 2 * rank), (1, rank), (1, rank), (rank, 1)]
-    try:
-        choice = which(
-            ops.lora_swiglu, *(torch.empty(s, dtype=dtype, device=device) for s in shapes)
-        )
-    except Error:
-        return False
-    return choice.impl is not None and not choice.impl.startswith("reference")
+    impl = inputs.choice(ops.lora_swiglu, shapes, dtype, device)
+    return impl is not None and not impl.startswith("reference")
 
 
 def run(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:

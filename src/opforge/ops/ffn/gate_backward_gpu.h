@@ -13,18 +13,10 @@ __global__ __launch_bounds__(threads) void differentiate(Extent extent, Rows<T> 
   const unsigned row = extent.row_of(pack);
   const auto dy = dys.template load<Size>(index, row);
   const auto gate = gates.template load<Size>(index, row), up = ups.template load<Size>(index, row);
-  gpu::Pack<T, Size> for_gate, for_up, result;
-#pragma unroll
-  for (int i = 0; i < Size; ++i) {
-    const Lane x(gate[i]);
-    const Opening<Lane> opening = Activation::at(x);
-    for_gate[i] = dy[i] * opening.slope(x).value * up[i];
-    for_up[i] = dy[i] * opening.value(x).value;
-    if constexpr (Again) result[i] = T(opening.value(x).value) * up[i];
-  }
-  gpu::store(grad_gate + index, for_gate);
-  gpu::store(grad_up + index, for_up);
-  if constexpr (Again) gpu::store(out + index, result);
+  const auto found = gradients<Activation>(dy, gate, up);
+  gpu::store(grad_gate + index, found.gate);
+  gpu::store(grad_up + index, found.up);
+  if constexpr (Again) gpu::store(out + index, found.result);
 }
 
 template <typename T, typename Gate, bool Again = false>

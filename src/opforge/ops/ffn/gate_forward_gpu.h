@@ -10,13 +10,7 @@ __global__ __launch_bounds__(threads) void activate(Extent extent, Rows<T> gates
   if (pack >= extent.packs) return;
   const unsigned row = extent.row_of(pack);
   const auto gate = gates.template load<Size>(index, row), up = ups.template load<Size>(index, row);
-  gpu::Pack<T, Size> result;
-#pragma unroll
-  for (int i = 0; i < Size; ++i) {
-    const Lane x(gate[i]);
-    result[i] = T(Activation::at(x).value(x).value) * up[i];
-  }
-  gpu::store(out + index, result);
+  gpu::store(out + index, gated<Activation>(gate, up));
 }
 
 template <typename T, typename Gate>

@@ -33,6 +33,39 @@ GATE_INLINE Lane reciprocal(Lane x) { return Lane(__fdividef(1.0f, x.value)); }
 
 #include "activations.h"
 
+// activation(gate) * up, with the activation rounded first, as PyTorch's two operators do.
+template <typename Activation, typename T, int Size>
+GATE_INLINE gpu::Pack<T, Size> gated(const gpu::Pack<T, Size>& gate, const gpu::Pack<T, Size>& up) {
+  gpu::Pack<T, Size> result;
+#pragma unroll
+  for (int i = 0; i < Size; ++i) {
+    const Lane x(gate[i]);
+    result[i] = T(Activation::at(x).value(x).value) * up[i];
+  }
+  return result;
+}
+
+template <typename T, int Size>
+struct Gradients {
+  gpu::Pack<T, Size> gate, up, result;  // The last is the forward pass's, which costs little here.
+};
+
+template <typename Activation, typename T, int Size>
+GATE_INLINE Gradients<T, Size> gradients(const gpu::Pack<T, Size>& dy,
+                                         const gpu::Pack<T, Size>& gate,
+                                         const gpu::Pack<T, Size>& up) {
+  Gradients<T, Size> found;
+#pragma unroll
+  for (int i = 0; i < Size; ++i) {
+    const Lane x(gate[i]);
+    const Opening<Lane> opening = Activation::at(x);
+    found.gate[i] = dy[i] * opening.slope(x).value * up[i];
+    found.up[i] = dy[i] * opening.value(x).value;
+    found.result[i] = T(opening.value(x).value) * up[i];
+  }
+  return found;
+}
+
 // An input whose rows may be spaced apart, as the halves of one packed projection are.
 template <typename T>
 struct Rows {

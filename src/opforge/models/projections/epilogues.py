@@ -1,0 +1,35 @@
+"""When SwiGLU should run in the epilogues of the products around it, and not as its own pass."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from opforge import ops
+from opforge.frameworks.torch import compat
+from opforge.models.projections import inputs
+from opforge.runtime import scope
+
+MIN_RESULTS = 1 << 25
+"""Tokens times inner width. Fewer fill too few rounds of the kernels' large tiles."""
+WIDTHS = range(2048, 4097)
+"""Of the model. Below them the epilogue outlasts the product, and above them it matters little."""
+
+
+def pay(x: Tensor, inner: int, dtype: torch.dtype) -> bool:
+    """For an MLP whose input, or whose output's gradient, is x."""
+    width = x.shape[-1]
+    if width not in WIDTHS or x.numel() // width * inner < MIN_RESULTS or (width | inner) % 8:
+        return False
+    if compat.dispatch_mode_active():  # Selective checkpointing looks for PyTorch's own products.
+        return False
+    policy = scope.current.get().policy_key
+    return inputs.may_absorb("swiglu", x) and have_kernels(x.device, dtype, policy)
+
+
+@functools.lru_cache(64)
+def have_kernels(device: torch.device, dtype: torch.dtype, policy: bytes) -> bool:
+    return all(
+        inputs.choice(operator, [(8, 8)] * count, dtype, device) == "vendor.cuda_hopper"
+        for operator, count in ((ops.linear_swiglu, 3), (ops.swiglu_linear_backward, 4))
+    )

@@ -1,0 +1,111 @@
+"""SwiGLU in the epilogues of an MLP's products.
+
+Its kernels are for Hopper and large sizes. Here every size uses its operators, and on the CPU
+their composed implementations run.
+"""
+
+import copy
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.flop_counter import FlopCounterMode
+
+import opforge
+from opforge.models.projections import epilogues
+from support.models import batch, compare, pair, step
+
+FUSED = ["linear_swiglu", "swiglu_linear_backward"]
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(epilogues, "MIN_RESULTS", 0)
+    monkeypatch.setattr(epilogues, "WIDTHS", range(1 << 20))
+
+
+@pytest.fixture
+def fused(at_any_size, monkeypatch):
+    """Gives those of the two operators that have run."""
+    monkeypatch.setattr(epilogues, "have_kernels", lambda *_: True)
+    with opforge.trace() as calls:
+        yield lambda: sorted({call.op for call in calls} & set(FUSED))
+
+
+def train(model):
+    return step(model, batch() | {"use_cache": False})
+
+
+@pytest.mark.parametrize("checkpoint", [None, "reentrant", "non-reentrant"])
+def test_training_matches_the_stock_model(checkpoint, fused):
+    stock, fast = pair()
+    if checkpoint:
+        fast.gradient_checkpointing_enable({"use_reentrant": checkpoint == "reentrant"})
+    compare(train, stock, fast)
+    assert fused() == FUSED
+
+
+def test_second_derivatives(fused):
+    def penalised(model):
+        x = torch.linspace(-1, 1, 160).view(5, 32).requires_grad_()
+        mlp = model.model.layers[0].mlp
+        (slope,) = torch.autograd.grad(mlp(x).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return {name: each.grad for name, each in mlp.named_parameters()}
+
+    compare(penalised, *pair())
+    assert "linear_swiglu" in fused()
+
+
+@pytest.mark.parametrize(
+    ("settings", "frozen", "expected"),
+    [
+        ({"mlp_bias": True}, "nothing", FUSED[1:]),
+        ({}, "up_proj", FUSED[1:]),
+        ({}, "down_proj", []),
+        ({"hidden_act": "gelu"}, "nothing", []),
+    ],
+)
+def test_other_mlps_use_what_fits(settings, frozen, expected, fused):
+    models = pair(**settings)
+    for model in models:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(frozen not in name)
+    compare(train, *models)
+    assert fused() == expected
+
+
+def test_swiglus_result_is_not_kept(fused, monkeypatch):
+    storages, linear_swiglu = [], opforge.ops.linear_swiglu
+
+    def watched(*args):
+        outs = linear_swiglu(*args)
+        storages.extend(StorageWeakRef(each.untyped_storage()) for each in outs)
+        return outs
+
+    monkeypatch.setattr(opforge.ops, "linear_swiglu", watched)
+    out = pair()[1].model.layers[0].mlp(torch.randn(5, 32))
+    assert out.requires_grad and [each.expired() for each in storages] == [True, False, False]
+
+
+def test_a_dispatch_mode_sees_pytorchs_own_products(fused):
+    with FlopCounterMode(display=False):
+        train(pair()[1])
+    assert fused() == []
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_only_hopper_uses_them_and_as_accurately_as_the_stock_model(autocast, device, at_any_size):
+    stock, fast = pair("llama", device)
+    exact = step(copy.deepcopy(stock), batch(device))
+
+    def error(model):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = (model if autocast else model.bfloat16())(**batch(device)).loss
+        loss.backward()
+        return sum((each.grad - exact[name]).norm() for name, each in model.named_parameters())
+
+    with opforge.trace() as calls:
+        assert error(fast) < 1.5 * error(stock)
+    hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    assert {call.op for call in calls} & set(FUSED) == (set(FUSED) if hopper else set())
