@@ -68,6 +68,29 @@ def test_each_term_matches_pytorch_across_chunks(names, precompute, device):
     ] * 2
 
 
+@pytest.mark.parametrize("scale", [0.5, 30.0])
+@pytest.mark.parametrize("call", [("mean", "all"), ("sum", "all"), ("none", "hidden")])
+def test_with_exponentials_from_the_epilogue(scale, call, device, monkeypatch):
+    """On the CPU, the reference stands in for Hopper's kernel."""
+    folder = ops.linear_cross_entropy._opforge_binding.operator.folder
+    in_epilogue = folder.module("portable_torch.py").forward.in_epilogue
+    for limit in ("MIN_TOKENS", "MIN_WIDTH", "MIN_CLASSES"):
+        monkeypatch.setattr(in_epilogue, limit, 0)
+    monkeypatch.setattr(in_epilogue, "has_kernel", lambda *_: True)
+    hidden, weight, target = arguments(150, 32, 8000, device, torch.bfloat16)
+    weight.requires_grad_(call[1] == "all")
+    options = {"scale": scale, "reduction": call[0]}
+
+    with opforge.trace() as calls:
+        got = with_gradients(ops.linear_cross_entropy, hidden, weight, target, **options)
+
+    assert [each.op for each in calls].count("linear_cross_entropy_slopes") == 3
+    rounded = with_gradients(plain, hidden, weight, target, **options)
+    exact = with_gradients(plain, hidden.float(), weight.float(), target, **options)
+    for ours, theirs, right in zip(got, rounded, exact, strict=True):
+        assert (ours - right).norm() < 2 * (theirs - right).norm() + 1e-6 * right.norm()
+
+
 @pytest.mark.parametrize("scale", [1.0, 30.0, -0.5])
 def test_long_rows_with_no_term_but_a_z_loss(scale, device):
     args, options = arguments(7, 16, 70000, device), {"scale": scale, "z_loss": 0.01}

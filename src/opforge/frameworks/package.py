@@ -59,8 +59,16 @@ def which(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
         raise Error(
             f"{operator!r} is not an opforge operator", fix="which(ops.rms_norm, x, weight)"
         )
-    choice: Choice = binding.which(*args, **kwargs)
-    return choice
+    found: Choice = binding.which(*args, **kwargs)
+    return found
+
+
+def choice(operator: Callable[..., Any], *args: Any) -> str | None:
+    """The implementation that would take this call, if any would."""
+    try:
+        return which(operator, *args).impl
+    except Error:
+        return None
 
 
 class _Package(ModuleType):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opforge import ops
+from opforge.frameworks.package import choice
 from opforge.frameworks.torch import compat
 from opforge.models.projections import inputs
 from opforge.runtime import scope
@@ -29,7 +30,8 @@ def pay(x: Tensor, inner: int, dtype: torch.dtype) -> bool:
 
 @functools.lru_cache(64)
 def have_kernels(device: torch.device, dtype: torch.dtype, policy: bytes) -> bool:
+    matrix = torch.empty(8, 8, dtype=dtype, device=device)
     return all(
-        inputs.choice(operator, [(8, 8)] * count, dtype, device) == "vendor.cuda_hopper"
+        choice(operator, *[matrix] * count) == "vendor.cuda_hopper"
         for operator, count in ((ops.linear_swiglu, 3), (ops.swiglu_linear_backward, 4))
     )

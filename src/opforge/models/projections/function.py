@@ -10,9 +10,9 @@ from torch import Tensor
 
 from opforge import ops
 from opforge.frameworks.torch import compat
-from opforge.models.projections import epilogues, inputs, lora, matrices
+from opforge.models.projections import epilogues, inputs, lora, matrices, sums
 from opforge.models.projections.layers import Layer
-from opforge.models.projections.matrices import cast, product
+from opforge.models.projections.matrices import cast
 from opforge.runtime import scope
 
 _WEIGHT, _BIAS, _A, _B, _FIELDS = range(5)
@@ -114,18 +114,13 @@ class _Projections(torch.autograd.Function):
         x, call.gated = call.gated, None
         if x is None:
             x = matrices.rows(call.remake(*given) if call.kind else given[0], call.dtype)
-        outs: list[Any] = [None] * len(layers)
+        terms = [[(x, layer.weight.t())] for layer in layers]
+        small = [each for branch in call.branches for each in branch.forward(x, layers, terms)]
         if call.activates:
             call.gated, *outs = ops.linear_swiglu(x, *(layer.weight for layer in layers))
-        small = [each for branch in call.branches for each in branch.forward(x, layers, outs)]
-        for index, layer in enumerate(layers):
-            if call.activates:
-                out = outs[index]
-            elif layer.a is None:
-                out = torch.nn.functional.linear(x, layer.weight, layer.bias)
-            else:
-                out = product(x, layer.weight.t(), outs[index])
-            outs[index] = matrices.reshaped(out, call.shape)
+        else:
+            outs = sums.each(terms, [layer.bias for layer in layers])
+        outs = [matrices.reshaped(out, call.shape) for out in outs]
 
         ctx.call, ctx.scope = call, scope.current.get()
         ctx.given, ctx.small = len(given), len(small)
@@ -178,7 +173,7 @@ class _Backward:
 
     def fused(self) -> list[Tensor | None]:
         """The input's gradient comes first, since a gate's kernel then gives x as well."""
-        needs_input, dx, waiting = any(self.needs[: self.given]), None, []
+        needs_input, dx, terms, waiting = any(self.needs[: self.given]), None, [], []
         for branch, kept in zip(self.call.branches, self.small, strict=True):
             low, a = branch.low_gradient(self.grads, kept), kept[1]
             self._find_b(branch, kept[0])
@@ -188,21 +183,27 @@ class _Backward:
                 del dropped
                 dx = branch.through_mask(low @ a, mask, dx) if needs_input else None
             else:
-                dx = product(low, a, dx) if needs_input else None
+                terms.append((low, a))
                 waiting.append((branch, low))
-        given: Sequence[Tensor | None] | None = self._in_one_kernel() if needs_input else None
+        given = self._in_one_kernel() if needs_input else [None] * self.given
         if given is None:
-            for grad, layer in zip(self.grads, self.layers, strict=True):
-                if needs_input and grad is not None:
-                    dx = product(grad, layer.weight, dx)
-            given = [None] * self.given if dx is None else self._through_gate(dx, bool(waiting))
+            pairs = zip(self.grads, self.layers, strict=True)
+            terms += [(grad, layer.weight) for grad, layer in pairs if grad is not None]
+            dx = sums.one(terms) if dx is None else sums.add(terms, dx)
+            given = self._through_gate(dx, bool(waiting))
         del dx
         for branch, low in waiting:
             self._find_a(branch, low, self.x)
+        self._find_weights()
         for grad, wanted, found in zip(self.grads, self._wanted, self._found, strict=True):
-            found[_WEIGHT] = grad.t() @ self.x if wanted[_WEIGHT] else None
             found[_BIAS] = grad.sum(0) if wanted[_BIAS] else None
         return [*given, *(each for found in self._found for each in found)]
+
+    def _find_weights(self) -> None:
+        if trained := [index for index, wanted in enumerate(self._wanted) if wanted[_WEIGHT]]:
+            found = sums.each([[(self.grads[index].t(), self.x)] for index in trained])
+            for index, gradient in zip(trained, found, strict=True):
+                self._found[index][_WEIGHT] = gradient
 
     def _find_a(self, branch: lora.Branch, low_gradient: Tensor, x: Tensor) -> None:
         whole = matrices.gradient(low_gradient, x, self.layers[branch.members[0]].a.dtype)

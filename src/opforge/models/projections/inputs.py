@@ -1,6 +1,6 @@
 """How a layer's backward pass gets its input again, without that having been kept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opforge import ops
-from opforge.errors import Error
-from opforge.frameworks.package import which
 from opforge.frameworks.torch import compat
 from opforge.runtime import registry, scope
 
@@ -86,13 +84,3 @@ def may_absorb(operator: str, x: Tensor) -> bool:
     added = (addition.name for addition in registry.additions)
     chosen = (*added, *dict(scope.current.get().policy.per_op))
     return (x.is_cuda or x.is_cpu) and not any(operator in name for name in chosen)
-
-
-def choice(
-    operator: Any, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device
-) -> str | None:
-    """The implementation that would take tensors of these shapes, if any would."""
-    try:
-        return which(operator, *(torch.empty(s, dtype=dtype, device=device) for s in shapes)).impl
-    except Error:
-        return None

@@ -1,8 +1,8 @@
 """The low-rank terms of layers that read one input, forward and backward.
 
-A term is written first, and the base product then accumulates onto it, so the sum takes no pass
-over memory and is rounded once. Adding B @ A to the weight would be cheaper still, but in 16 bits
-it would round away an update that is small beside the weight and yet large beside the output.
+A term is summed with the base product inside a matrix product, so the sum takes no pass over memory
+and is rounded once. Adding B @ A to the weight would be cheaper still, but in 16 bits it would
+round away an update that is small beside the weight and yet large beside the output.
 """
 
 import itertools
@@ -27,8 +27,8 @@ class Branch:
     ranks: list[int] = field(default_factory=list)
     random_state: Tensor | None = None
 
-    def forward(self, x: Tensor, layers: Sequence[Layer], outs: list[Any]) -> list[Tensor]:
-        """Start each member's result with its term and bias. Gives what the backward pass needs."""
+    def forward(self, x: Tensor, layers: Sequence[Layer], terms: list[Any]) -> list[Tensor]:
+        """Add each member's term to those of its result. Gives what the backward pass needs."""
         own = [layers[index] for index in self.members]
         a, bs = matrices.rounded([each.a for each in own], [each.b for each in own], x)
         if self.dropout:
@@ -36,7 +36,7 @@ class Branch:
             x = torch.native_dropout(x, self.dropout, True)[0]
         low = _scaled_product(x, a.t(), self.scaling, x.new_empty((x.shape[0], a.shape[0])))
         for index, columns, b in zip(self.members, self.columns(low), bs, strict=True):
-            outs[index] = matrices.start(columns, b, layers[index].bias)
+            terms[index].insert(0, (columns, b.t()))
         return [low, a, *bs]
 
     def columns(self, low: Tensor) -> Sequence[Tensor]:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from opforge import ops
+from opforge.frameworks.package import choice
 from opforge.frameworks.torch import compat
-from opforge.models.projections import function, inputs, matrices
+from opforge.models.projections import function, inputs, matrices, sums
 from opforge.models.projections.layers import Layer
 from opforge.runtime import scope
 
@@ -42,7 +43,7 @@ def has_kernels(device: torch.device, dtype: torch.dtype, rank: int, policy: byt
     if torch.cuda.get_device_capability(device)[0] != 9:
         return False
     shapes = [(1, 1), (1, 1), (1, 2 * rank), (1, rank), (1, rank), (rank, 1)]
-    impl = inputs.choice(ops.lora_swiglu, shapes, dtype, device)
+    impl = choice(ops.lora_swiglu, *(torch.empty(s, dtype=dtype, device=device) for s in shapes))
     return impl is not None and not impl.startswith("reference")
 
 
@@ -64,10 +65,9 @@ class _Mlp(torch.autograd.Function):
         a, rounded = matrices.rounded(factors[0:4:2], factors[1::2] + factors[4:5], rows)
         b_gate, b_up, b_down, a_down = rounded
         low = torch.mm(rows, a.t())
-        gate = torch.nn.functional.linear(rows, w_gate, bias_gate)
-        up = torch.nn.functional.linear(rows, w_up, bias_up)
+        gate, up = sums.each([[(rows, w_gate.t())], [(rows, w_up.t())]], (bias_gate, bias_up))
         inner, low_down = ops.lora_swiglu(gate, up, low, b_gate, b_up, a_down, scale)
-        out = matrices.product(inner, w_down.t(), matrices.start(low_down, b_down, bias_down))
+        out = sums.one([(low_down, b_down.t()), (inner, w_down.t())], bias_down)
 
         ctx.remake, ctx.scale, ctx.shape, ctx.scope = recipe[0], scale, x.shape, scope.current.get()
         ctx.save_for_backward(
@@ -89,14 +89,13 @@ def _fused(ctx: Any, saved: Any, grad: Tensor) -> Sequence[Tensor | None]:
     dy = matrices.rows(grad, gate.dtype)
     of_b_down = matrices.gradient(dy, low_down, wanted)
     dgate, dup, dlow, flat = ops.lora_swiglu_backward(
-        *(torch.mm(dy, w_down), torch.mm(dy, b_down), gate, up, low, b_gate, b_up, a_down),
+        *(sums.one([(dy, w_down)]), torch.mm(dy, b_down), gate, up, low, b_gate, b_up, a_down),
         ctx.scale,
         wanted is torch.float32,
     )
     dx = None
     if ctx.needs_input_grad[3]:
-        dx = matrices.product(dgate, w_gate, torch.mm(dlow, a))
-        dx = matrices.product(dup, w_up, dx).view(ctx.shape)
+        dx = sums.one([(dlow, a), (dgate, w_gate), (dup, w_up)]).view(ctx.shape)
     del dgate, dup
     x = matrices.rows(ctx.remake(*ingredients), dy.dtype)
     of_a_gate, of_a_up = matrices.gradient(dlow, x, wanted).chunk(2)

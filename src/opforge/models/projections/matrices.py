@@ -40,20 +40,6 @@ def pieces(matrix: Tensor, sizes: list[int], axis: int) -> Sequence[Tensor]:
     return (matrix,) if len(sizes) == 1 else matrix.split_with_sizes(sizes, axis)
 
 
-def product(a: Tensor, b: Tensor, onto: Tensor | None) -> Tensor:
-    """onto + a @ b, in place. FlopCounterMode would not count addmm_."""
-    return torch.mm(a, b) if onto is None else torch.addmm(onto, a, b, out=onto)
-
-
-def start(low: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """low @ b.T + bias, to be overwritten."""
-    # Selective checkpointing, a dispatch mode, would cache the result if it were not for out=.
-    out = low.new_empty((low.shape[0], b.shape[0])) if compat.dispatch_mode_active() else None
-    if bias is None:
-        return torch.mm(low, b.t(), out=out)
-    return torch.addmm(bias, low, b.t(), out=out)
-
-
 def gradient(grad: Tensor, x: Tensor, wanted: torch.dtype) -> Tensor:
     """grad.T @ x, for a weight of this dtype. Autograd casts it where the product cannot."""
     if wanted is torch.float32 and x.dtype is not wanted and x.is_cuda and not torch.version.hip:

@@ -8,6 +8,7 @@ import torch
 
 from opforge import Error
 
+from . import in_epilogue
 from .chunks import Head, Passes, Slopes, Summary, add_product, of_tokens, padded
 from .contract import Saved, split_saved
 
@@ -108,11 +109,15 @@ def _summarise(
                 gradient.zero_()
         return
     step = _chunk_tokens(head, precompute)
-    buffer = head.hidden.new_empty(step, padded(classes))
     slopes, factor, weight = None, head.scale / LIFT, head.weight
     if saved.grad_hidden is not None:
         slopes = Slopes(summary.normaliser, head.kept.to(head.wide).mul_(LIFT), *terms)
         weight = weight.to(head.wide) if weight.is_cpu else weight  # Once, not for each chunk.
+    if slopes and in_epilogue.takes(head, summary, slopes, step):
+        for start in range(0, tokens, step):
+            in_epilogue.summarise(head, slice(start, start + step), summary, saved)
+        return
+    buffer = head.hidden.new_empty(step, padded(classes))
     for start in range(0, tokens, step):
         rows = slice(start, start + step)
         chunk = head.chunk(rows, slice(0, classes), buffer)

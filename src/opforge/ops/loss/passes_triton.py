@@ -1,7 +1,7 @@
 """The passes over a chunk of logits, in Triton: one program for each token.
 
-A term that a call does not use is skipped by a branch, so one compiled kernel serves every size and
-term. Where a tensor is absent, another stands in and is not touched.
+They wait on memory, so a term that a call does not use is skipped by a branch, and one compiled
+kernel serves every size and term. Where a tensor is absent, another stands in and is not touched.
 """
 
 from typing import Any
@@ -14,7 +14,6 @@ from opforge import Tensor
 
 from ..single_precision import too_precise
 from ..triton_portable import steps
-from . import lean_triton
 from .chunks import Chunk, Slopes, Summary, padded
 
 WHOLE_ROWS = {"BLOCK": 16384, "num_warps": 16 if torch.version.hip else 32}
@@ -171,9 +170,6 @@ def _multiply(
 
 
 def summarise(chunk: Chunk, summary: Summary, slopes: Slopes | None) -> None:
-    if slopes and lean_triton.takes(chunk, summary):
-        lean_triton.summarise(chunk, summary, slopes)
-        return
     statistics = summary.entropy is not None or summary.correct is not None
     _launch(chunk, summary, slopes, SUMMARISES=True, STATISTICS=statistics, **WHOLE_ROWS)
 

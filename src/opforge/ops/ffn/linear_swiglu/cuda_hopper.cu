@@ -1,35 +1,40 @@
+#include "../../hopper/launch.h"
 #include "../gate_gpu.h"
-#include "../product_hopper.h"
+
+using product::Matrix, product::Place;
 
 template <typename T>
 struct Activate {
-  static constexpr bool paired = true;
+  static constexpr bool paired = true, whole_warps = false;
   struct Fetched {};
   T *out, *gates, *ups;
 
-  __device__ Fetched fetch(int64_t) const { return {}; }
+  __device__ Fetched fetch(Place) const { return {}; }
 
-  __device__ void apply(const T* products, const Fetched&, int64_t index) const {
+  __device__ void apply(const T* products, const Fetched&, Place place) const {
     const auto gate = gpu::load<8>(products);
     const auto up = gpu::load<8>(products + product::tile_columns / 2);
-    product::stream_out(gates + index, gate);
-    product::stream_out(ups + index, up);
-    product::stream_out(out + index, gated<Silu>(gate, up));
+    product::stream_out(gates + place.index, gate);
+    product::stream_out(ups + place.index, up);
+    product::stream_out(out + place.index, gated<Silu>(gate, up));
   }
 };
 
 template <typename T>
 struct LinearSwiglu {
-  product::Launcher<T, Activate<T>> launcher;
-
   Status plan(const Args& args, Plan& plan) {
-    return launcher.plan(plan, args.x, args.gate_weight.size(0),
-                         {&args.gate_weight, &args.up_weight});
+    return product::check(plan, Matrix::rows_of(args.x), Matrix::rows_of(args.gate_weight),
+                          {&args.x, &args.gate_weight, &args.up_weight});
   }
 
   Status launch(const Args& args, const Context& context) const {
-    return launcher.launch(context, args.x, {&args.gate_weight, &args.up_weight},
-                           {args.out.data<T>(), args.gate.data<T>(), args.up.data<T>()});
+    product::Launch<T, product::Problem<Activate<T>, true, true>> launch(context);
+    OPFORGE_TRY(launch.start());
+    launch.add_result({args.out.data<T>(), args.gate.data<T>(), args.up.data<T>()}, args.x.rows(),
+                      args.out.size(-1));
+    const auto weights = {Matrix::rows_of(args.gate_weight), Matrix::rows_of(args.up_weight)};
+    OPFORGE_TRY(launch.add_term(Matrix::rows_of(args.x), weights));
+    return launch.run();
   }
 };
 

@@ -11,13 +11,13 @@ namespace hopper {
 
 using opforge::Context, opforge::Status;
 
-// TMA's view of a contiguous matrix of 16-bit elements. A load takes a box of it, 128 bytes wide,
+// TMA's view of a matrix of 16-bit elements with dense rows. A load takes a box, 128 bytes wide,
 // and lays it out with the 128-byte swizzle. What lies outside the matrix arrives as zeros.
 using TensorMap = CUtensorMap;
 constexpr int box_columns = 64, box_row_bytes = 128;
 
 inline Status describe(const Context& context, TensorMap& map, const void* data, uint64_t rows,
-                       uint64_t columns, uint32_t box_rows) {
+                       uint64_t columns, uint64_t row_stride, uint32_t box_rows) {
   // Asking the runtime for it spares the library a link to the driver's.
   static const auto encode = [] {
     void* found = nullptr;
@@ -29,7 +29,7 @@ inline Status describe(const Context& context, TensorMap& map, const void* data,
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
   }();
   if (!encode) return context.fail("the driver has no cuTensorMapEncodeTiled");
-  const cuuint64_t sizes[] = {columns, rows}, pitch = 2 * columns;
+  const cuuint64_t sizes[] = {columns, rows}, pitch = 2 * row_stride;
   const cuuint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, &pitch, box,
@@ -93,13 +93,14 @@ __device__ inline void load_box(uint32_t to, const TensorMap& map, int row, int 
       : "memory");
 }
 
-// The same, to that address and barrier in both blocks of a cluster of two.
-__device__ inline void multicast_box(uint32_t to, const TensorMap& map, int row, int column,
+// The same, to that address and barrier in every block of the cluster.
+template <int Blocks>
+__device__ void multicast_box(uint32_t to, const TensorMap& map, int row, int column,
                                      Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(done.address), "h"(uint16_t{0b11})
+      "l"(&map), "r"(column), "r"(row), "r"(done.address), "h"(uint16_t{(1 << Blocks) - 1})
       : "memory");
 }
 
@@ -113,8 +114,8 @@ __device__ void trade_registers() {
   }
 }
 
-// WGMMA's descriptor of an operand that starts here, in boxes as TMA left them. An operand whose
-// rows are the summed axis spans several boxes, which are box_bytes apart.
+// WGMMA's descriptor of an operand that starts here, in boxes as TMA left them. An operand that
+// is not K-major spans several boxes, which are box_bytes apart.
 __device__ inline uint64_t operand(uint32_t address, uint32_t box_bytes = 16) {
   constexpr uint64_t eight_rows = 8 * box_row_bytes, swizzle_128 = 1;
   return (address & 0x3FFFF) >> 4 | box_bytes >> 4 << 16 | eight_rows >> 4 << 32 |
@@ -128,8 +129,9 @@ struct Sums {
 
   __device__ void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-  // Starts to add a [64, 16] times b, which is [16, 256] if BByRows, and else [256, 16] transposed.
-  template <typename T, bool BByRows>
+  // Starts to add a [64, 16] times b [16, 256]. An operand is K-major if its rows in memory run
+  // along the summed axis.
+  template <typename T, bool AKMajor, bool BKMajor>
   __device__ void multiply(uint64_t a, uint64_t b, bool accumulate);
 
   // Ends a group of products, and waits until at most Pending groups are running.
@@ -163,12 +165,12 @@ struct Sums {
       "%87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, " \
       "%103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, " \
       "%117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127 " \
-      "}, %128, %129, accumulate, 1, 1, 0, %131; }" \
+      "}, %128, %129, accumulate, 1, 1, %131, %132; }" \
       : HOPPER_64(0), HOPPER_64(64) \
-      : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{BByRows}))
+      : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!AKMajor}), "n"(int{!BKMajor}))
 // clang-format on
 
-template <typename T, bool BByRows>
+template <typename T, bool AKMajor, bool BKMajor>
 __device__ void Sums::multiply(uint64_t a, uint64_t b, bool accumulate) {
   if constexpr (std::is_same_v<T, opforge::bfloat16>) {
     HOPPER_WGMMA("bf16");

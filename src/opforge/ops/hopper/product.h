@@ -1,0 +1,302 @@
+// Matrix products for Hopper, whose results go through an epilogue instead of to memory.
+//
+// One launch computes a few results. Each is a sum of terms A @ B, added up in float32.
+//
+// A block's warps have three roles. One feeds a ring of stages by TMA. Two warpgroups multiply a
+// 128 x 256 tile, round it, and leave it in shared memory. Three warps run the epilogue on it while
+// the next tile is multiplied, so the epilogue's own loads and stores are hidden.
+// The blocks of a cluster take neighbouring rows, and each loads its share of B for all of them.
+//
+// An epilogue has these members.
+//
+//   paired        If true, a term has two B's, and a tile has 128 columns of each.
+//   whole_warps   If true, a warp takes a row of a tile together, even past the last column.
+//   fetch         Fetched fetch(place): starts the loads that 8 elements need.
+//   apply         void apply(products, fetched, place): takes 8 elements, from shared memory.
+#pragma once
+
+#include "instructions.h"
+
+namespace product {
+
+namespace gpu = opforge::gpu;
+using hopper::Barrier;
+
+constexpr int warpgroup = 128, threads = 3 * warpgroup, finishers = 96, cluster = 2;
+constexpr int tile_rows = 128, tile_columns = 256, tile_depth = hopper::box_columns;
+// On an H100, three stages were 2% slower, and clusters of four 5%, since only 30 of those fit.
+constexpr int stages = 4, band = 8;
+constexpr int a_bytes = tile_rows * hopper::box_row_bytes;
+constexpr int b_bytes = tile_columns * hopper::box_row_bytes, stage_bytes = a_bytes + b_bytes;
+constexpr int square_bytes = tile_depth * hopper::box_row_bytes;  // A box that is not K-major.
+
+// Beside the stages there is room for half of a finished tile. Half h has the rows whose bit 3 is
+// h, which is half of each thread's sums. The padding spreads rows over the banks.
+constexpr int half_rows = tile_rows / 2, pitch = tile_columns + 8;
+
+template <typename T>
+struct Shared {
+  char ring[stages][stage_bytes];
+  T finished[half_rows][pitch];
+  uint64_t loaded[stages], multiplied[stages], written, read;
+};
+
+__device__ inline Barrier barrier(const uint64_t& word) { return {hopper::address_of(&word)}; }
+
+// Of 8 elements in a result. The index is as in a contiguous matrix.
+struct Place {
+  int row, column;
+  int64_t index;
+};
+
+// A stage of the ring, and the parity of the laps that led to it.
+struct Turn {
+  uint32_t index = 0, lap = 0;
+
+  __device__ void advance() {
+    if (++index == stages) index = 0, lap ^= 1;
+  }
+};
+
+template <typename Finisher, bool AKMajor, bool BKMajor, int Results = 1, int Terms = 1>
+struct Problem {
+  using Epilogue = Finisher;
+  static constexpr bool a_k_major = AKMajor, b_k_major = BKMajor;
+  static constexpr int b_count = Epilogue::paired ? 2 : 1, tile_width = tile_columns / b_count;
+
+  struct Result {
+    Epilogue epilogue;
+    int rows, columns;
+    int down, across;  // In tiles of a cluster.
+    int first_term, end_term, steps;
+  };
+
+  hopper::TensorMap a[Terms], b[Terms][b_count];
+  int depths[Terms];
+  Result results[Results];
+  int count;
+
+  // Calls body(result, row, column) with the corner of each of this block's tiles. They go down a
+  // band of rows before they go across, so that the band of A stays in the L2 cache.
+  template <typename Body>
+  __device__ void for_tiles(const Body& body) const {
+    int tile = blockIdx.x / cluster;
+#pragma unroll 1
+    for (int i = 0; i < (Results == 1 ? 1 : count); ++i) {
+      const Result& result = results[i];
+      for (; tile < result.down * result.across; tile += gridDim.x / cluster) {
+        const unsigned top = tile / (band * result.across) * band;
+        const unsigned within = tile - top * result.across;
+        const unsigned height = result.down - top < band ? result.down - top : band;
+        body(result, ((top + within % height) * cluster + blockIdx.x % cluster) * tile_rows,
+             within / height * tile_width);
+      }
+      tile -= result.down * result.across;
+    }
+  }
+
+  // Calls body(term, k) for each stage of a tile.
+  template <typename Body>
+  __device__ void for_steps(const Result& result, const Body& body) const {
+#pragma unroll 1
+    for (int term = Terms == 1 ? 0 : result.first_term; term < (Terms == 1 ? 1 : result.end_term);
+         ++term) {
+#pragma unroll 1
+      for (int k = 0; k < depths[term]; k += tile_depth) body(term, k);
+    }
+  }
+};
+
+template <typename Problem, typename T>
+__device__ void load(const Problem& problem, Shared<T>& shared) {
+  constexpr int share = tile_columns / cluster;
+  const int first = blockIdx.x % cluster * share;  // The columns of the tile that this block loads.
+  Turn turn;
+  problem.for_tiles([&](const auto& result, int row, int column) {
+    problem.for_steps(result, [&](int term, int k) {
+      const Barrier loaded = barrier(shared.loaded[turn.index]);
+      const uint32_t a = hopper::address_of(shared.ring[turn.index]);
+      const uint32_t b = a + a_bytes + first * hopper::box_row_bytes;
+      barrier(shared.multiplied[turn.index]).wait(turn.lap ^ 1);
+      loaded.arrive_expecting(stage_bytes);
+      if constexpr (Problem::a_k_major) {
+        hopper::load_box(a, problem.a[term], row, k, loaded);
+      } else {
+        hopper::load_box(a, problem.a[term], k, row, loaded);
+        hopper::load_box(a + square_bytes, problem.a[term], k, row + tile_depth, loaded);
+      }
+      const auto& map = problem.b[term][first / Problem::tile_width];
+      const int own = column + first % Problem::tile_width;
+      if constexpr (Problem::b_k_major) {
+        hopper::multicast_box<cluster>(b, map, own, k, loaded);
+      } else {
+#pragma unroll
+        for (int i = 0; i < share / tile_depth; ++i) {
+          hopper::multicast_box<cluster>(b + i * square_bytes, map, k, own + i * tile_depth,
+                                         loaded);
+        }
+      }
+      turn.advance();
+    });
+  });
+  // The other blocks signal these barriers, so this one must outlive their last signals.
+  for (int i = 0; i < stages; ++i, turn.advance()) {
+    barrier(shared.multiplied[turn.index]).wait(turn.lap ^ 1);
+  }
+}
+
+// WGMMA's descriptor of an operand, and what to add to it to go 16 further along the summed axis.
+template <bool KMajor>
+struct Operand {
+  static constexpr int stride = KMajor ? 2 : hopper::box_row_bytes;
+  uint64_t descriptor;
+
+  __device__ explicit Operand(uint32_t address)
+      : descriptor(KMajor ? hopper::operand(address) : hopper::operand(address, square_bytes)) {}
+};
+
+template <typename Problem, typename T>
+__device__ void multiply(const Problem& problem, Shared<T>& shared, int warp) {
+  const int lane = threadIdx.x % 32;
+  Turn turn;
+  hopper::Sums sums;
+  uint32_t words[tile_columns / 8];  // Half of the sums, rounded.
+  bool holding = false;              // The last tile's second half waits for the first to be read.
+
+  const auto round = [&](int half) {
+#pragma unroll
+    for (int j = 0; j < tile_columns / 8; ++j) {
+      words[j] = hopper::pair<T>(sums.values[4 * j + 2 * half], sums.values[4 * j + 2 * half + 1]);
+    }
+  };
+  const auto hand_over = [&](int half) {
+    auto* row = reinterpret_cast<uint32_t*>(shared.finished[8 * warp + lane / 4]);
+    barrier(shared.read).wait(half ^ 1);
+#pragma unroll
+    for (int j = 0; j < tile_columns / 8; ++j) row[4 * j + lane % 4] = words[j];
+    barrier(shared.written).arrive();
+  };
+  const auto release = [&](uint32_t stage) {
+    if (lane < cluster) barrier(shared.multiplied[stage]).arrive_in(lane);
+  };
+
+  problem.for_tiles([&](const auto& result, int, int) {
+    uint32_t previous = 0;
+    int step = 0;
+    problem.for_steps(result, [&](int, int) {
+      const uint32_t stage = hopper::address_of(shared.ring[turn.index]);
+      const Operand<Problem::a_k_major> a(stage + warp / 4 * a_bytes / 2);
+      const Operand<Problem::b_k_major> b(stage + a_bytes);
+      barrier(shared.loaded[turn.index]).wait(turn.lap);
+      sums.begin();
+#pragma unroll
+      for (int i = 0; i < tile_depth / 16; ++i) {
+        sums.multiply<T, Problem::a_k_major, Problem::b_k_major>(
+            a.descriptor + i * a.stride, b.descriptor + i * b.stride, step || i);
+      }
+      sums.commit();
+      sums.wait<1>();
+      if (step > 0) release(previous);
+      if (holding && step == result.steps / 2) hand_over(1);
+      previous = turn.index;
+      turn.advance();
+      ++step;
+    });
+    sums.finish();
+    release(previous);
+    round(0);
+    hand_over(0);
+    round(1);
+    holding = true;
+  });
+  if (holding) hand_over(1);
+}
+
+template <typename Problem, typename T>
+__device__ void finish(const Problem& problem, Shared<T>& shared) {
+  // A thread takes 8 columns of every few rows, and fetches for a batch of rows ahead.
+  constexpr int across = Problem::tile_width / 8, stride = finishers / across, batch = 4;
+  const int own_column = threadIdx.x % across * 8, first_row = threadIdx.x / across;
+  struct Batch {
+    typename Problem::Epilogue::Fetched items[batch];
+  };
+
+  problem.for_tiles([&](const auto& result, int top, int left) {
+    const auto& epilogue = result.epilogue;
+    const int column = left + own_column;
+    const int rows = Problem::Epilogue::whole_warps || column < result.columns ? result.rows : 0;
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const auto for_batch = [&](int start, const auto& body) {
+#pragma unroll
+        for (int i = 0; i < batch; ++i) {
+          const int line = start + i * stride + first_row;
+          const int row = top + line + (line & ~7) + 8 * half;
+          if (line < half_rows && row < rows) {
+            body(i, line, Place{row, column, int64_t{row} * result.columns + column});
+          }
+        }
+      };
+      Batch next{};
+      const auto fetch = [&](int i, int, Place place) { next.items[i] = epilogue.fetch(place); };
+
+      for_batch(0, fetch);
+      barrier(shared.written).wait(half);
+#pragma unroll 1
+      for (int start = 0; start < half_rows; start += batch * stride) {
+        const Batch now = next;
+        for_batch(start + batch * stride, fetch);
+        for_batch(start, [&](int i, int line, Place place) {
+          epilogue.apply(&shared.finished[line][own_column], now.items[i], place);
+        });
+      }
+      barrier(shared.read).arrive();
+    }
+  });
+}
+
+template <typename T, typename Problem>
+__global__ __cluster_dims__(cluster, 1, 1)
+    __launch_bounds__(threads, 1) void with_epilogue(const __grid_constant__ Problem problem) {
+  extern __shared__ __align__(1024) char memory[];  // The swizzle repeats at this distance.
+  auto& shared = *reinterpret_cast<Shared<T>*>(memory);
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < stages; ++i) {
+      barrier(shared.loaded[i]).initialise(1);
+      barrier(shared.multiplied[i]).initialise(cluster * 2 * warpgroup / 32);
+    }
+    barrier(shared.written).initialise(2 * warpgroup);
+    barrier(shared.read).initialise(finishers);
+  }
+  hopper::publish_barriers();
+  gpu::wait_for_previous();
+
+  // The shuffle shows the compiler that a warp's threads agree, so descriptors stay in uniform
+  // registers.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  constexpr int registers = 168;  // What __launch_bounds__ leaves each thread.
+  if (warp < 4) {
+    hopper::trade_registers<registers, 120>();
+    if (warp < 3) {
+      finish(problem, shared);
+    } else if (threadIdx.x == finishers) {
+      load(problem, shared);
+    }
+  } else {
+    hopper::trade_registers<registers, 192>();
+    multiply(problem, shared, warp - 4);
+  }
+}
+
+// The epilogue's tensors pass through once, and should not push the operands out of the L2 cache.
+template <typename T>
+__device__ gpu::Packed<T, 8> stream_in(const T* address) {
+  return opforge::bit_cast<gpu::Packed<T, 8>>(__ldcs(reinterpret_cast<const uint4*>(address)));
+}
+
+template <typename T>
+__device__ void stream_out(T* address, const gpu::Pack<T, 8>& pack) {
+  __stcs(reinterpret_cast<uint4*>(address), opforge::bit_cast<uint4>(pack));
+}
+
+}  // namespace product
