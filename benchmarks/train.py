@@ -156,7 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--jobs", type=int, help="how many compile at once; by default, what fits")
     parser.add_argument("--profile", action="store_true", help="also time each kind of kernel")
     parser.add_argument("--json", type=Path, help="write the results to this file")

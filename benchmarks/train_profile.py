@@ -18,7 +18,8 @@ KINDS = {
 
 def kernels_ms(step: Callable[[], object]) -> dict[str, float]:
     """Each kernel's time in one step, which must wait for the device."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         for _ in range(STEPS):
             step()
     times: dict[str, float] = collections.defaultdict(float)

@@ -1,6 +1,6 @@
-"""SwiGLU in the epilogues of an MLP's products.
+"""SwiGLU in the epilogues of an MLP's products, and several products in one launch.
 
-Its kernels are for Hopper and large sizes. Here every size uses its operators, and on the CPU
+The kernels are for Hopper and large sizes. Here every size uses their operators, and on the CPU
 their composed implementations run.
 """
 
@@ -12,22 +12,23 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 import opforge
-from opforge.models.projections import epilogues
+from opforge.models.projections import epilogues, sums
 from support.models import batch, compare, pair, step
 
-FUSED = ["linear_swiglu", "swiglu_linear_backward"]
+FUSED = ["linear_swiglu", "multi_matmul", "swiglu_linear_backward"]
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(epilogues, "MIN_RESULTS", 0)
-    monkeypatch.setattr(epilogues, "WIDTHS", range(1 << 20))
+    monkeypatch.setattr(epilogues, "MIN_TOKENS", 0)
+    monkeypatch.setattr(sums, "MIN_BUSY", 0)
 
 
 @pytest.fixture
 def fused(at_any_size, monkeypatch):
-    """Gives those of the two operators that have run."""
+    """Gives those of the operators that have run."""
     monkeypatch.setattr(epilogues, "have_kernels", lambda *_: True)
+    monkeypatch.setattr(sums, "tiles_at_once", lambda *_: 1)
     with opforge.trace() as calls:
         yield lambda: sorted({call.op for call in calls} & set(FUSED))
 
@@ -62,8 +63,8 @@ def test_second_derivatives(fused):
     [
         ({"mlp_bias": True}, "nothing", FUSED[1:]),
         ({}, "up_proj", FUSED[1:]),
-        ({}, "down_proj", []),
-        ({"hidden_act": "gelu"}, "nothing", []),
+        ({}, "down_proj", ["multi_matmul"]),
+        ({"hidden_act": "gelu"}, "nothing", ["multi_matmul"]),
     ],
 )
 def test_other_mlps_use_what_fits(settings, frozen, expected, fused):
@@ -86,6 +87,27 @@ def test_swiglus_result_is_not_kept(fused, monkeypatch):
     monkeypatch.setattr(opforge.ops, "linear_swiglu", watched)
     out = pair()[1].model.layers[0].mlp(torch.randn(5, 32))
     assert out.requires_grad and [each.expired() for each in storages] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "expected"),
+    [
+        (8192, 512, True),
+        (8448, 512, True),
+        (8456, 512, False),
+        (4096, 512, False),
+        (8192, 508, False),
+    ],
+)
+def test_one_launch_only_if_its_tiles_fill_the_device(tokens, width, expected, monkeypatch):
+    monkeypatch.setattr(sums, "tiles_at_once", lambda *_: 66)
+    a, b = torch.randn(tokens, 8), torch.randn(8, width)
+
+    with opforge.trace() as calls:
+        torch.testing.assert_close(sums.one([(a, b), (a, b)]), 2 * a @ b)
+        sums.one([(a, b)])
+
+    assert [call.op for call in calls] == ["multi_matmul"] * expected
 
 
 def test_a_dispatch_mode_sees_pytorchs_own_products(fused):

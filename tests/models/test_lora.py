@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import opforge
-from opforge.models.projections import lora_mlp
+from opforge.models.projections import lora, lora_mlp, sums
 from support.models import batch, compare, gradients, step, tiny
 
 QUERIES = "model.layers.0.self_attn.q_proj"
@@ -171,6 +171,31 @@ def test_float32_adapters_are_as_accurate_as_with_peft(base, autocast, device):
     hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
     assert ("lora_swiglu_backward" in {call.op for call in calls}) == hopper
     assert not report.bypassed
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"rank_pattern": {"k_proj": 16}}, {"target_modules": ["q_proj", "v_proj", "up_proj"]}],
+)
+def test_with_the_operators_of_large_batches(options, device, monkeypatch):
+    """A GPU uses them at any size here, and on the CPU their references stand in."""
+    monkeypatch.setattr(sums, "MIN_BUSY", 0)
+    if device == "cpu":
+        monkeypatch.setattr(sums, "tiles_at_once", lambda *_: 1)
+        monkeypatch.setattr(lora, "has_kernel", lambda *_: True)
+        monkeypatch.setattr(lora_mlp, "has_kernels", lambda *_: True)
+    elif torch.version.hip or torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    stock, fast, _ = pair("llama", device, r=8, **options)
+    exact = step(copy.deepcopy(stock), batch(device))
+
+    def errors(model):
+        in_bfloat16(model)(**batch(device)).loss.backward()
+        return torch.stack([(got - exact[name]).norm() for name, got in gradients(model).items()])
+
+    with opforge.trace() as calls:
+        assert (errors(fast) < 2 * errors(stock)).all()
+    assert {"lora_down", "multi_matmul"} <= {call.op for call in calls}
 
 
 def test_an_update_too_small_to_change_a_bfloat16_weight_still_changes_the_result(device):

@@ -13,7 +13,12 @@ import opforge
 from opforge import ops
 from support.docs import blocks
 
-OPERATORS = "linear_swiglu swiglu_linear_backward multi_matmul linear_cross_entropy_slopes".split()
+OPERATORS = [
+    "linear_swiglu",
+    "swiglu_linear_backward",
+    "multi_matmul",
+    "linear_cross_entropy_slopes",
+]
 SIZES = [(8192, 2048, 2048), (4400, 72, 2824), (2900, 1096, 3400)]
 
 
@@ -70,7 +75,12 @@ def stored(layout, rows, columns, dtype):
 @pytest.mark.parametrize("left", ["plain", "transposed", "sliced"])
 @pytest.mark.parametrize("right", ["plain", "transposed", "sliced"])
 def test_sums_of_products_are_exact_in_every_layout(left, right, dtype, hopper):
-    results = [(4400, 2824, [16, 1096]), (0, 8, [8]), (264, 40, [8]), (2904, 1000, [72, 8, 64, 200])]
+    results = [
+        (4400, 2824, [16, 1096]),
+        (0, 8, [8]),
+        (264, 40, [8]),
+        (2904, 1000, [72, 8, 64, 200]),
+    ]
     terms = [
         [(stored(left, rows, k, dtype), stored(right, k, columns, dtype)) for k in depths]
         for rows, columns, depths in results

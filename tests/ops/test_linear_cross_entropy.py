@@ -87,8 +87,10 @@ def test_with_exponentials_from_the_epilogue(scale, call, device, monkeypatch):
     assert [each.op for each in calls].count("linear_cross_entropy_slopes") == 3
     rounded = with_gradients(plain, hidden, weight, target, **options)
     exact = with_gradients(plain, hidden.float(), weight.float(), target, **options)
-    for ours, theirs, right in zip(got, rounded, exact, strict=True):
-        assert (ours - right).norm() < 2 * (theirs - right).norm() + 1e-6 * right.norm()
+    assert_close(got[0], rounded[0], rtol=2e-3, atol=1e-2)
+    for ours, theirs, right in zip(got[1:], rounded[1:], exact[1:], strict=True):
+        roundings = 2**-9 * right.norm()  # Of the divided hidden states, and the target's slope.
+        assert (ours - right).norm() < 1.25 * (theirs - right).norm() + roundings
 
 
 @pytest.mark.parametrize("scale", [1.0, 30.0, -0.5])

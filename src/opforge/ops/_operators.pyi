@@ -28,9 +28,11 @@ __all__ = [
     "linear_cross_entropy",
     "linear_cross_entropy_backward",
     "linear_cross_entropy_bias_backward",
+    "linear_cross_entropy_slopes",
     "linear_log_probs",
     "linear_log_probs_backward",
     "linear_swiglu",
+    "lora_down",
     "lora_swiglu",
     "lora_swiglu_backward",
     "matmul_all_reduce",
@@ -41,6 +43,7 @@ __all__ = [
     "moe_topk_backward",
     "moe_unpermute",
     "moe_unpermute_backward",
+    "multi_matmul",
     "multi_tensor_l2norm",
     "multi_tensor_scale",
     "paged_attention",
@@ -162,6 +165,13 @@ def linear_cross_entropy_backward(dloss: Tensor, hidden: Tensor, weight: Tensor,
 def linear_cross_entropy_bias_backward(dloss: Tensor, hidden: Tensor, weight: Tensor, target: Tensor, normaliser: Tensor, ignore_index: int, reduction: str, frozen_weight: bool, bias: Tensor, scale: float = 1.0, soft_cap: float | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0, precomputed: str = 'none') -> tuple[Tensor, Tensor, Tensor]:
     """The results of linear_cross_entropy_backward, and the gradient of the bias too."""
 
+def linear_cross_entropy_slopes(hidden: Tensor, weight: Tensor, target: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The cross entropy's gradient by the logits, hidden @ weight.T * scale, before it is divided.
+
+    slopes / total[:, None] is softmax(logits) less one at the target. total is the sum of
+    exp(logits - shift), where shift is 0 or the row's largest logit. normaliser is
+    logsumexp(logits), and picked is the target's logit, or NaN for a target out of range."""
+
 def linear_log_probs(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor, ignore_index: int=..., reduction: str='none', bias: torch.Tensor | None=None, scale: float=1.0, soft_cap: float | None=None, with_entropy: bool=False, with_accuracy: bool=False, precompute: str | None=None) -> Any:
     """Each target's log-probability, in float32, without holding all the logits.
 
@@ -178,6 +188,12 @@ def linear_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> tuple[Te
     """swiglu(gate, up), and gate = x @ gate_weight.T and up = x @ up_weight.T themselves.
 
     x is [..., width], and each weight is [inner, width]."""
+
+def lora_down(x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+    """The first half of LoRA adapters that read one input: low = scale * x @ stacked_a.T.
+
+    x is [tokens, width], each of a is [rank, width], and each of b is [any, rank]. stacked_a and
+    stacked_b hold their rows in the dtype of x, for the products that follow."""
 
 def lora_swiglu(gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor, a_down: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
     """swiglu between layers with LoRA adapters, in one pass over gate and up [tokens, width].
@@ -223,6 +239,11 @@ def moe_unpermute(rows: Tensor, row_index: Tensor, weights: Tensor | None = None
 
 def moe_unpermute_backward(dy: Tensor, rows: Tensor, row_index: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradients of moe_unpermute(rows, row_index, weights), given dy, that of its output."""
+
+def multi_matmul(outs: Sequence[Tensor], lefts: Sequence[Tensor], rights: Sequence[Tensor], terms: Sequence[int]) -> None:
+    """Write sums of matrix products: outs[i] is the sum of the next terms[i] of lefts @ rights.
+
+    All are matrices, and any may be a transposed view. What outs held is not read."""
 
 def multi_tensor_l2norm(tensors: Sequence[Tensor], per_tensor: bool = False) -> tuple[Tensor, Tensor | None]:
     """The L2 norm [] of all the tensors together, and with per_tensor that of each [tensors].

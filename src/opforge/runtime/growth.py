@@ -38,6 +38,7 @@ _FIRST_RELEASED = {
     "linear_log_probs": 11,
     "linear_log_probs_backward": 12,
     "linear_swiglu": 3,
+    "lora_down": 4,
     "lora_swiglu": 7,
     "lora_swiglu_backward": 10,
     "matmul_all_reduce": 3,

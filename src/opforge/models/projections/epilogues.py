@@ -11,16 +11,14 @@ from opforge.frameworks.torch import compat
 from opforge.models.projections import inputs
 from opforge.runtime import scope
 
-MIN_RESULTS = 1 << 25
-"""Tokens times inner width. Fewer fill too few rounds of the kernels' large tiles."""
-WIDTHS = range(2048, 4097)
-"""Of the model. Below them the epilogue outlasts the product, and above them it matters little."""
+MIN_TOKENS = 1024
+"""On an H100 they then won at every width from 576 to 8192. Fewer leave large tiles part empty."""
 
 
 def pay(x: Tensor, inner: int, dtype: torch.dtype) -> bool:
     """For an MLP whose input, or whose output's gradient, is x."""
     width = x.shape[-1]
-    if width not in WIDTHS or x.numel() // width * inner < MIN_RESULTS or (width | inner) % 8:
+    if x.numel() < MIN_TOKENS * width or (width | inner) % 8:
         return False
     if compat.dispatch_mode_active():  # Selective checkpointing looks for PyTorch's own products.
         return False

@@ -194,16 +194,10 @@ class _Backward:
         del dx
         for branch, low in waiting:
             self._find_a(branch, low, self.x)
-        self._find_weights()
         for grad, wanted, found in zip(self.grads, self._wanted, self._found, strict=True):
+            found[_WEIGHT] = grad.t() @ self.x if wanted[_WEIGHT] else None
             found[_BIAS] = grad.sum(0) if wanted[_BIAS] else None
         return [*given, *(each for found in self._found for each in found)]
-
-    def _find_weights(self) -> None:
-        if trained := [index for index, wanted in enumerate(self._wanted) if wanted[_WEIGHT]]:
-            found = sums.each([[(self.grads[index].t(), self.x)] for index in trained])
-            for index, gradient in zip(trained, found, strict=True):
-                self._found[index][_WEIGHT] = gradient
 
     def _find_a(self, branch: lora.Branch, low_gradient: Tensor, x: Tensor) -> None:
         whole = matrices.gradient(low_gradient, x, self.layers[branch.members[0]].a.dtype)

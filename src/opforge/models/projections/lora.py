@@ -5,6 +5,7 @@ and is rounded once. Adding B @ A to the weight would be cheaper still, but in 1
 round away an update that is small beside the weight and yet large beside the output.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge import ops
+from opforge.frameworks.package import choice
+from opforge.frameworks.torch import compat
 from opforge.models.projections import matrices
 from opforge.models.projections.layers import Layer
+from opforge.runtime import scope
 
 
 @dataclass
@@ -30,11 +35,10 @@ class Branch:
     def forward(self, x: Tensor, layers: Sequence[Layer], terms: list[Any]) -> list[Tensor]:
         """Add each member's term to those of its result. Gives what the backward pass needs."""
         own = [layers[index] for index in self.members]
-        a, bs = matrices.rounded([each.a for each in own], [each.b for each in own], x)
         if self.dropout:
             self.random_state = _random_state(x.device)
             x = torch.native_dropout(x, self.dropout, True)[0]
-        low = _scaled_product(x, a.t(), self.scaling, x.new_empty((x.shape[0], a.shape[0])))
+        low, a, bs = down(x, [each.a for each in own], [each.b for each in own], self.scaling)
         for index, columns, b in zip(self.members, self.columns(low), bs, strict=True):
             terms[index].insert(0, (columns, b.t()))
         return [low, a, *bs]
@@ -68,6 +72,42 @@ class Branch:
         if onto is None:
             return torch.ops.aten.native_dropout_backward(grad, mask, scale)
         return onto.addcmul_(grad, mask, value=scale)
+
+
+def down(
+    x: Tensor, a: Sequence[Any], b: Sequence[Any], scale: float
+) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
+    """scale * x @ A.T, where A is all of a; then A and each of b, in the dtype of x."""
+    kinds = {(each.shape[1], each.dtype) for each in b} | {
+        (each.shape[0], each.dtype) for each in a
+    }
+    if len(kinds) == 1 and not compat.dispatch_mode_active():
+        call = x.device, x.dtype, x.shape[1], *kinds.pop(), len(a), len(b)
+        if has_kernel(*call, scope.current.get().policy_key):
+            low, stacked_a, stacked_b = ops.lora_down(x, a, b, scale)
+            return low, stacked_a, matrices.pieces(stacked_b, [each.shape[0] for each in b], 0)
+    stacked_a, rounded = matrices.rounded(a, b, x)
+    low = x.new_empty((x.shape[0], stacked_a.shape[0]))
+    return _scaled_product(x, stacked_a.t(), scale, low), stacked_a, rounded
+
+
+@functools.lru_cache(256)
+def has_kernel(
+    device: torch.device,
+    dtype: torch.dtype,
+    width: int,
+    rank: int,
+    of_factors: torch.dtype,
+    a_count: int,
+    b_count: int,
+    policy: bytes,
+) -> bool:
+    """lora_down saves the host's time, but reads x again for every 48 ranks."""
+    if device.type != "cuda" or rank * a_count > 96:
+        return False
+    x = torch.empty(1, width, dtype=dtype, device=device)
+    a = x.new_empty((rank, width), dtype=of_factors)
+    return choice(ops.lora_down, x, [a] * a_count, [a.view(width, rank)] * b_count) == "vendor.cuda"
 
 
 def branches_of(layers: Sequence[Layer]) -> list[Branch]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from opforge import ops
 from opforge.frameworks.package import choice
 from opforge.frameworks.torch import compat
-from opforge.models.projections import function, inputs, matrices, sums
+from opforge.models.projections import function, inputs, lora, matrices, sums
 from opforge.models.projections.layers import Layer
 from opforge.runtime import scope
 
@@ -62,9 +62,9 @@ class _Mlp(torch.autograd.Function):
     ) -> Tensor:
         w_gate, bias_gate, w_up, bias_up, w_down, bias_down = frozen
         rows = matrices.rows(x, w_gate.dtype)
-        a, rounded = matrices.rounded(factors[0:4:2], factors[1::2] + factors[4:5], rows)
-        b_gate, b_up, b_down, a_down = rounded
-        low = torch.mm(rows, a.t())
+        like_b = factors[4].reshape(factors[1].shape)  # The last A has only to be rounded.
+        low, a, (*bs, a_down) = lora.down(rows, factors[0:4:2], (*factors[1::2], like_b), 1.0)
+        b_gate, b_up, b_down, a_down = rounded = *bs, a_down.reshape(factors[4].shape)
         gate, up = sums.each([[(rows, w_gate.t())], [(rows, w_up.t())]], (bias_gate, bias_up))
         inner, low_down = ops.lora_swiglu(gate, up, low, b_gate, b_up, a_down, scale)
         out = sums.one([(low_down, b_down.t()), (inner, w_down.t())], bias_down)
@@ -89,7 +89,7 @@ def _fused(ctx: Any, saved: Any, grad: Tensor) -> Sequence[Tensor | None]:
     dy = matrices.rows(grad, gate.dtype)
     of_b_down = matrices.gradient(dy, low_down, wanted)
     dgate, dup, dlow, flat = ops.lora_swiglu_backward(
-        *(sums.one([(dy, w_down)]), torch.mm(dy, b_down), gate, up, low, b_gate, b_up, a_down),
+        *(torch.mm(dy, w_down), torch.mm(dy, b_down), gate, up, low, b_gate, b_up, a_down),
         ctx.scale,
         wanted is torch.float32,
     )

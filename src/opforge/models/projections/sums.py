@@ -14,18 +14,20 @@ from opforge.runtime import scope
 Terms = Sequence[tuple[Tensor, Tensor]]
 """The matrices a and b of each a @ b in a sum."""
 
-MOST_RESULTS, MOST_TERMS, TILE = 4, 8, 256
-"""What one launch of multi_matmul takes on Hopper, and the side of two processors' share."""
+MOST_RESULTS, MOST_TERMS = 4, 8
+"""What one launch of multi_matmul takes on Hopper."""
+TILE = 256
+"""The side of the square that a pair of its processors computes."""
 MIN_BUSY = 0.9
-MIN_TERMS = 2
+"""The share of the device that its tiles must keep at work. cuBLAS has tiles of other sizes."""
 
 
 def each(results: Sequence[Terms], biases: Sequence[Tensor | None] = ()) -> list[Tensor]:
     """The sum of each result's terms, and of its bias if it has one."""
     if any(bias is not None for bias in biases):
-        return [in_turn(terms, bias) for terms, bias in zip(results, biases, strict=True)]
+        return [_in_turn(terms, bias) for terms, bias in zip(results, biases, strict=True)]
     if not _pays(results):
-        return [in_turn(terms) for terms in results]
+        return [_in_turn(terms) for terms in results]
     outs = [a.new_empty((a.shape[0], b.shape[1])) for (a, b), *_ in results]
     lefts, rights = zip(*(term for terms in results for term in terms), strict=True)
     ops.multi_matmul(outs, lefts, rights, [len(terms) for terms in results])
@@ -36,7 +38,7 @@ def one(terms: Terms, bias: Tensor | None = None) -> Tensor:
     return each([terms], [bias])[0]
 
 
-def in_turn(terms: Terms, bias: Tensor | None = None) -> Tensor:
+def _in_turn(terms: Terms, bias: Tensor | None = None) -> Tensor:
     """Each product accumulates onto the last, so put the small ones first: they lose nothing."""
     (a, b), *others = terms
     # Selective checkpointing, a dispatch mode, would cache the result if it were not for out=.
@@ -54,28 +56,29 @@ def add(terms: Terms, onto: Tensor) -> Tensor:
 
 
 def _pays(results: Sequence[Terms]) -> bool:
+    """One product alone does not: at its power limit, a GPU runs ours and cuBLAS's alike."""
+    if len(results) > MOST_RESULTS or not 1 < sum(map(len, results)) <= MOST_TERMS:
+        return False
     first = results[0][0][0]
-    if not first.is_cuda or compat.dispatch_mode_active():  # A mode looks for PyTorch's products.
-        return False
-    units = _units(first.device, first.dtype, scope.current.get().policy_key)
-    if not units or len(results) > MOST_RESULTS:
-        return False
-    if not MIN_TERMS <= sum(map(len, results)) <= MOST_TERMS:
+    at_once = tiles_at_once(first.device, first.dtype, scope.current.get().policy_key)
+    if not at_once or compat.dispatch_mode_active():  # A mode looks for PyTorch's own products.
         return False
     elements = tiles = 0
     for terms in results:
         for a, b in terms:
             (rows, depth), columns = a.shape, b.shape[1]
-            if (columns | (depth if a.stride(1) == 1 else rows)) % 8:
+            if (columns | depth) % 8 or not depth:
                 return False
         elements += rows * columns
         tiles += -(-rows // TILE) * -(-columns // TILE)
-    return elements >= MIN_BUSY * TILE**2 * units * -(-tiles // units) > 0
+    return elements > MIN_BUSY * TILE**2 * at_once * -(-tiles // at_once)
 
 
 @functools.lru_cache(64)
-def _units(device: torch.device, dtype: torch.dtype, policy: bytes) -> int:
-    """How many tiles the device takes at once. Zero if it has no kernel."""
+def tiles_at_once(device: torch.device, dtype: torch.dtype, policy: bytes) -> int:
+    """Zero if multi_matmul has no kernel for this device."""
+    if device.type != "cuda":
+        return 0
     matrices = [[torch.empty(8, 8, dtype=dtype, device=device)] for _ in range(3)]
     if choice(ops.multi_matmul, *matrices, [1]) != "vendor.cuda_hopper":
         return 0

@@ -6,11 +6,12 @@
 // and the weights need neither repacking nor shared memory.
 #pragma once
 
-#include <type_traits>
-
+#include "../mma_gpu.h"
 #include "product_gpu.h"
 
 namespace mma_product {
+
+using tensor_cores::is_half, tensor_cores::load_piece, tensor_cores::mma, tensor_cores::Piece;
 
 constexpr int height = 16, batch = 8, most_warps = 16;
 
@@ -18,11 +19,6 @@ constexpr int height = 16, batch = 8, most_warps = 16;
 // warps, were tuned on an H100 over whole steps of Llama-3.2-1B and Llama-3-8B. Prefetching more
 // weights into L2 made the steps slower.
 constexpr int pieces = 4;
-
-using Piece = gpu::Pack<uint32_t, 4>;
-
-template <typename T>
-constexpr bool is_half = std::is_same_v<T, opforge::half>;
 
 // Weights are read once a step, so they should not push activations and code out of the caches.
 __device__ inline Piece load_once(const void* address) {
@@ -35,31 +31,6 @@ __device__ inline Piece load_once(const void* address) {
                : "l"(address), "l"(policy));
 #endif
   return piece;
-}
-
-template <typename T>
-__device__ Piece load_piece(const T* address) {
-  return *reinterpret_cast<const Piece*>(address);
-}
-
-// Words hold pairs of T. Lane 4g + t gives four columns of weight rows g (upper) and g + 8 (lower)
-// and of row g of x. It gets the sums of upper and then lower with rows 2t and 2t + 1 of x.
-template <typename T>
-__device__ void mma(float (&sums)[4], const uint32_t* upper, const uint32_t* lower,
-                    const uint32_t* x) {
-#if __CUDA_ARCH__ >= 800
-#define MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]))
-  if constexpr (is_half<T>) {
-    MMA("f16");
-  } else {
-    MMA("bf16");
-  }
-#undef MMA
-#endif
 }
 
 template <typename T>
@@ -205,12 +176,9 @@ __global__ void __launch_bounds__(most_warps * 32)
   finisher.store(p, deferred ? sum * p.norm.factor(square, p.width) : sum);
 }
 
-// Whether the code that this device would run has the instructions.
 template <typename T, bool Gated>
 bool available() {
-  cudaFuncAttributes traits;
-  return cudaFuncGetAttributes(&traits, multiply<T, T, Gated, true>) == gpu::success &&
-         traits.ptxVersion >= 80;
+  return tensor_cores::available(multiply<T, T, Gated, true>);
 }
 
 template <typename T, typename W, bool Gated>

@@ -96,7 +96,7 @@ __device__ inline void load_box(uint32_t to, const TensorMap& map, int row, int 
 // The same, to that address and barrier in every block of the cluster.
 template <int Blocks>
 __device__ void multicast_box(uint32_t to, const TensorMap& map, int row, int column,
-                                     Barrier done) {
+                              Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),

@@ -12,7 +12,7 @@
 //   paired        If true, a term has two B's, and a tile has 128 columns of each.
 //   whole_warps   If true, a warp takes a row of a tile together, even past the last column.
 //   fetch         Fetched fetch(place): starts the loads that 8 elements need.
-//   apply         void apply(products, fetched, place): takes 8 elements, from shared memory.
+//   apply         void apply(products, fetched, place): takes 8 elements of each B's product.
 #pragma once
 
 #include "instructions.h"
@@ -48,6 +48,9 @@ struct Place {
   int row, column;
   int64_t index;
 };
+
+template <typename T>
+using Eight = gpu::Packed<T, 8>;
 
 // A stage of the ring, and the parity of the laps that led to it.
 struct Turn {
@@ -246,8 +249,16 @@ __device__ void finish(const Problem& problem, Shared<T>& shared) {
       for (int start = 0; start < half_rows; start += batch * stride) {
         const Batch now = next;
         for_batch(start + batch * stride, fetch);
-        for_batch(start, [&](int i, int line, Place place) {
-          epilogue.apply(&shared.finished[line][own_column], now.items[i], place);
+        Eight<T> products[batch]
+                         [Problem::b_count];  // All first: shared memory is slow, being busy.
+        for_batch(start, [&](int i, int line, Place) {
+#pragma unroll
+          for (int b = 0; b < Problem::b_count; ++b) {
+            products[i][b].load(&shared.finished[line][own_column + b * Problem::tile_width]);
+          }
+        });
+        for_batch(start, [&](int i, int, Place place) {
+          epilogue.apply(products[i], now.items[i], place);
         });
       }
       barrier(shared.read).arrive();
@@ -290,8 +301,8 @@ __global__ __cluster_dims__(cluster, 1, 1)
 
 // The epilogue's tensors pass through once, and should not push the operands out of the L2 cache.
 template <typename T>
-__device__ gpu::Packed<T, 8> stream_in(const T* address) {
-  return opforge::bit_cast<gpu::Packed<T, 8>>(__ldcs(reinterpret_cast<const uint4*>(address)));
+__device__ Eight<T> stream_in(const T* address) {
+  return opforge::bit_cast<Eight<T>>(__ldcs(reinterpret_cast<const uint4*>(address)));
 }
 
 template <typename T>

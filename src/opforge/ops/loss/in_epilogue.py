@@ -15,8 +15,8 @@ from opforge.runtime import scope
 from .chunks import Head, Slopes, Summary, add_product
 from .contract import Saved
 
-MIN_TOKENS, MIN_WIDTH, MIN_CLASSES = 512, 1024, 16384
-"""Of a chunk. Fewer leave the kernel's tiles part empty, or let the epilogue outlast the product."""
+MIN_TOKENS, MIN_WIDTH, MIN_CLASSES = 1024, 1536, 8192
+"""Of a chunk. Fewer leave large tiles part empty, or let the epilogue outlast the product."""
 
 
 def takes(head: Head, summary: Summary, slopes: Slopes, tokens: int) -> bool:

@@ -1,7 +1,7 @@
 #include "../../hopper/launch.h"
 #include "../gate_gpu.h"
 
-using product::Matrix, product::Place;
+using product::Eight, product::Matrix, product::Place;
 
 template <typename T>
 struct Activate {
@@ -11,9 +11,8 @@ struct Activate {
 
   __device__ Fetched fetch(Place) const { return {}; }
 
-  __device__ void apply(const T* products, const Fetched&, Place place) const {
-    const auto gate = gpu::load<8>(products);
-    const auto up = gpu::load<8>(products + product::tile_columns / 2);
+  __device__ void apply(const Eight<T>* products, const Fetched&, Place place) const {
+    const auto gate = products[0].unpack(), up = products[1].unpack();
     product::stream_out(gates + place.index, gate);
     product::stream_out(ups + place.index, up);
     product::stream_out(out + place.index, gated<Silu>(gate, up));

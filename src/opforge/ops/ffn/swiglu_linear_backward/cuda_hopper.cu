@@ -1,13 +1,13 @@
 #include "../../hopper/launch.h"
 #include "../gate_gpu.h"
 
-using product::Matrix, product::Place;
+using product::Eight, product::Matrix, product::Place;
 
 template <typename T>
 struct Differentiate {
   static constexpr bool paired = false, whole_warps = false;
   struct Fetched {
-    gpu::Packed<T, 8> gate, up;
+    Eight<T> gate, up;
   };
   const T *gates, *ups;
   T *grad_gate, *grad_up, *out;
@@ -16,9 +16,9 @@ struct Differentiate {
     return {product::stream_in(gates + place.index), product::stream_in(ups + place.index)};
   }
 
-  __device__ void apply(const T* products, const Fetched& fetched, Place place) const {
+  __device__ void apply(const Eight<T>* products, const Fetched& fetched, Place place) const {
     const auto found =
-        gradients<Silu>(gpu::load<8>(products), fetched.gate.unpack(), fetched.up.unpack());
+        gradients<Silu>(products->unpack(), fetched.gate.unpack(), fetched.up.unpack());
     product::stream_out(grad_gate + place.index, found.gate);
     product::stream_out(grad_up + place.index, found.up);
     product::stream_out(out + place.index, found.result);

@@ -1,7 +1,7 @@
 #include "../../hopper/launch.h"
 #include "op.h"
 
-using product::Matrix, product::Place;
+using product::Eight, product::Matrix, product::Place;
 
 constexpr int most_outs = 4, most_terms = 8;
 
@@ -13,8 +13,8 @@ struct Store {
 
   __device__ Fetched fetch(Place) const { return {}; }
 
-  __device__ void apply(const T* products, const Fetched&, Place place) const {
-    opforge::gpu::store(out + place.index, opforge::gpu::load<8>(products));
+  __device__ void apply(const Eight<T>* products, const Fetched&, Place place) const {
+    *reinterpret_cast<Eight<T>*>(out + place.index) = *products;
   }
 };
 

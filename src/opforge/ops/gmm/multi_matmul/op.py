@@ -18,9 +18,14 @@ def multi_matmul(
     owners = (i for i, count in enumerate(terms) for _ in range(count))
     for j, (i, left, right) in enumerate(zip(owners, lefts, rights, strict=True)):
         require(outs[i].ndim == left.ndim == right.ndim == 2, "all tensors must be matrices")
-        require(left.shape[1] == right.shape[0], f"rights[{j}] must have a row for each column of lefts[{j}]")
+        require(
+            left.shape[1] == right.shape[0],
+            f"rights[{j}] must have a row for each column of lefts[{j}]",
+        )
         shape = (left.shape[0], right.shape[1])
-        require(outs[i].shape == shape, f"outs[{i}] must have the shape of lefts[{j}] @ rights[{j}]")
+        require(
+            outs[i].shape == shape, f"outs[{i}] must have the shape of lefts[{j}] @ rights[{j}]"
+        )
 
 
 def _case(*results: tuple[int, int, tuple[int, ...]], transposed: str = "") -> dict[str, Any]:

@@ -8,7 +8,7 @@
 #include "op.h"
 
 namespace gpu = opforge::gpu;
-using opforge::ceil_div, product::Matrix;
+using opforge::ceil_div, product::Eight, product::Matrix, product::Place;
 
 constexpr float lowest = -32, highest = 56;  // PLAIN_LOGITS in reference.py.
 constexpr int lanes = 32, piece_classes = product::tile_columns, rows_a_block = 8;
@@ -18,10 +18,13 @@ struct alignas(8) Piece {
   float shift, total;  // The shift is of the products, before the scale.
 };
 
+// Of values that are not negative, in fixed point: shuffles would queue behind the product's
+// traffic in shared memory. As integers, such floats keep their order, and NaN is the largest.
 __device__ float warp_sum(float value) {
-#pragma unroll
-  for (int i = 1; i < lanes; i *= 2) value += gpu::shuffle_xor(value, i);
-  return value;
+  constexpr float steps = 1 << 26;
+  const float most = __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(value)));
+  const unsigned share = __float2uint_rn(__fdividef(value, most) * steps);  // 0 for 0 / 0.
+  return __reduce_add_sync(all_lanes, share) / steps * most;
 }
 
 __device__ float warp_max(float value) {
@@ -47,11 +50,11 @@ struct Exponentiate {
     return result;
   }
 
-  __device__ Fetched fetch(product::Place place) const { return targets[place.row]; }
+  __device__ Fetched fetch(Place place) const { return targets[place.row]; }
 
-  __device__ void apply(const T* products, Fetched target, product::Place place) const {
+  __device__ void apply(const Eight<T>* products, Fetched target, Place place) const {
     const bool inside = place.column < classes;
-    const auto values = gpu::load<8>(products);
+    const auto values = products->unpack();
     float largest = -FLT_MAX;  // Finite, in case every class is masked.
 #pragma unroll
     for (int i = 0; i < 8; ++i) largest = fmaxf(largest, values[i]);
@@ -71,13 +74,20 @@ struct Exponentiate {
         words[i] = hopper::pair<T>(first, second), total += first + second;
       }
       product::stream_out(slopes + place.index, opforge::bit_cast<gpu::Pack<T, 8>>(words));
-      if (target >> 3 == place.column >> 3) picked[place.row] = products[target & 7];
+      if (target >> 3 == place.column >> 3) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if (target % 8 == i) picked[place.row] = values[i];
+        }
+      }
     }
     total = warp_sum(total);
     if (threadIdx.x % lanes == 0) piece(place.row, place.column / piece_classes) = {shift, total};
   }
 
-  __device__ Piece& piece(int row, int index) const { return pieces[int64_t{index} * tokens + row]; }
+  __device__ Piece& piece(int row, int index) const {
+    return pieces[int64_t{index} * tokens + row];
+  }
 };
 
 // A warp takes a row.
@@ -130,9 +140,13 @@ struct Slopes {
 
   Status launch(const Args& args, const Context& context) const {
     const int tokens = args.hidden.size(0), classes = args.weight.size(0);
-    const Exponentiate<T> epilogue{
-        args.slopes.data<T>(),     args.target.data<int64_t>(), context.workspace<Piece>(),
-        args.picked.data<float>(), tokens, classes, static_cast<float>(args.scale)};
+    const Exponentiate<T> epilogue{args.slopes.data<T>(),
+                                   args.target.data<int64_t>(),
+                                   context.workspace<Piece>(),
+                                   args.picked.data<float>(),
+                                   tokens,
+                                   classes,
+                                   static_cast<float>(args.scale)};
     product::Launch<T, product::Problem<Exponentiate<T>, true, true>> launch(context);
     OPFORGE_TRY(launch.start());
     launch.add_result(epilogue, tokens, classes);

@@ -15,8 +15,8 @@ def linear_cross_entropy_slopes(
     """The cross entropy's gradient by the logits, hidden @ weight.T * scale, before it is divided.
 
     slopes / total[:, None] is softmax(logits) less one at the target. total is the sum of
-    exp(logits - shift), where shift is 0 or the row's largest logit. normaliser is logsumexp(logits),
-    and picked is the target's logit, or NaN for a target out of range.
+    exp(logits - shift), where shift is 0 or the row's largest logit. normaliser is
+    logsumexp(logits), and picked is the target's logit, or NaN for a target out of range.
     """
     require(hidden.ndim == 2, "hidden must be [tokens, width]")
     require(weight.ndim == 2, "weight must be [classes, width]")
