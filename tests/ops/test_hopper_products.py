@@ -4,6 +4,7 @@ verify covers small calls. These are large enough for each block to take several
 """
 
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -118,6 +119,23 @@ def test_slopes_of_rows_that_are_high_low_peaked_masked_or_not_numbers(classes, 
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("depth", [8, 520])
+def test_launches_that_compete_for_the_processors(depth, hopper):
+    a, b = eighths(2, 6000, depth, dtype=torch.bfloat16)
+    expected = product(a, b.T)
+    outs = [torch.full_like(expected, torch.nan) for _ in range(12)]
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    torch.cuda.synchronize()
+
+    for out, stream in zip(outs, itertools.cycle(streams)):
+        with torch.cuda.stream(stream):
+            ops.multi_matmul([out], [a], [b.T], [1])
+
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected) for out in outs)
+
+
+@pytest.mark.gpu
 def test_from_a_new_thread_and_in_a_cuda_graph(hopper):
     x, *weights = eighths(3, 512, 512, dtype=torch.bfloat16)
     expected = ops.linear_swiglu(x, *weights)
@@ -127,6 +145,8 @@ def test_from_a_new_thread_and_in_a_cuda_graph(hopper):
         assert_same(thread.submit(ops.linear_swiglu, x, *weights).result(), expected)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = ops.linear_swiglu(x, *weights)
+    graph.replay()
+    got[0].zero_()
     graph.replay()
     assert_same(got, expected)
 

@@ -13,10 +13,10 @@ from opforge.quality.cases import make_cases
 
 
 def record_library(path, platform="cpu", samples_each=2):
-    """The first samples of each operator that has a kernel and takes no list. Gives `path`."""
+    """The first samples of each operator with a general kernel and no list. Gives `path`."""
     recorded = []
     for folder in open_library().operators.values():
-        if folder.kernels(platforms.get(platform)) and not folder.contract.lists:
+        if platform in folder.kernels(platforms.get(platform)) and not folder.contract.lists:
             contract = folder.contract
             dtype = opforge.float32 if opforge.float32 in contract.dtypes else contract.dtypes[0]
             made = make_cases(contract, contract.sample_cases(), dtype, torch.device("cpu"))

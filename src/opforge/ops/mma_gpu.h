@@ -20,7 +20,8 @@ __device__ Piece load_piece(const T* address) {
 }
 
 // Words hold pairs of T. Lane 4g + t gives four columns of one matrix's rows g (upper) and g + 8
-// (lower), and of row g of x. It gets the sums of upper and then lower with rows 2t and 2t + 1 of x.
+// (lower), and of row g of x. It gets the sums of upper and then lower with rows 2t and 2t + 1 of
+// x.
 template <typename T>
 __device__ void mma(float (&sums)[4], const uint32_t* upper, const uint32_t* lower,
                     const uint32_t* x) {

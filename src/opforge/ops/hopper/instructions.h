@@ -66,6 +66,17 @@ struct Barrier {
         "r"(block)
         : "memory");
   }
+  // Stores a word in that block, and arrives there once it has landed.
+  __device__ void deliver(int block, uint32_t to, uint32_t word) const {
+    asm volatile(
+        "{ .reg .b32 there, slot; mapa.shared::cluster.u32 there, %0, %1;"
+        "  mapa.shared::cluster.u32 slot, %2, %1;"
+        "  mbarrier.arrive.expect_tx.shared::cluster.b64 _, [there], 4;"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [slot], %3, [there]; }" ::"r"(
+            address),
+        "r"(block), "r"(to), "r"(word)
+        : "memory");
+  }
   // Until the phase with this parity has ended. A new barrier is as if an odd one just had.
   __device__ void wait(uint32_t parity) const {
     asm volatile(

@@ -9,6 +9,9 @@ namespace product {
 
 using opforge::ceil_div, opforge::Context, opforge::Input, opforge::ok, opforge::Status;
 
+// A launch uses this much at the start of its workspace.
+constexpr uint64_t workspace_bytes = 16;
+
 // An operand as [outer, depth], where depth is the summed axis.
 struct Matrix {
   const void* data;
@@ -47,9 +50,10 @@ inline Status check_sizes(const opforge::Plan& plan, const Matrix& a, const Matr
   return fits ? ok : plan.decline("takes sizes below 2^24, and results below 2^40 elements");
 }
 
-// For one term of contiguous tensors. The others are whatever else the epilogue reads.
-inline Status check(opforge::Plan& plan, const Matrix& a, const Matrix& b,
-                    std::initializer_list<const Input*> tensors) {
+// For one term of contiguous tensors. `tensors` are all that the launch reads.
+inline Status prepare(opforge::Plan& plan, const Matrix& a, const Matrix& b,
+                      std::initializer_list<const Input*> tensors) {
+  plan.set_workspace(workspace_bytes);
   OPFORGE_TRY(check_sizes(plan, a, b));
   if (a.depth % 8) return plan.decline("needs widths that are multiples of 8");
   for (const Input* each : tensors) {
@@ -91,15 +95,17 @@ class Launch {
     return ok;
   }
 
-  Status run() const {
+  Status run() {
     if (tiles_ == 0) return ok;
+    problem_.claimed = context_.workspace<unsigned>();
+    OPFORGE_TRY(gpu::check(
+        context_, cudaMemsetAsync(problem_.claimed, 0, sizeof(unsigned), gpu::stream(context_))));
     int processors = 0;
     OPFORGE_TRY(gpu::check(context_, gpu::processor_count(&processors, context_.device_index())));
     // The fewest clusters that take no more rounds, which draws less power.
     const unsigned blocks = cluster * ceil_div(tiles_, ceil_div(tiles_, processors / cluster));
     gpu::LaunchOptions options;
     options.shared_bytes = sizeof(Shared<T>);
-    options.overlap = true;
     return gpu::launch(context_, options, with_epilogue<T, Problem>, blocks, threads, problem_);
   }
 

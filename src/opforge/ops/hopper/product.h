@@ -34,11 +34,16 @@ constexpr int square_bytes = tile_depth * hopper::box_row_bytes;  // A box that 
 // h, which is half of each thread's sums. The padding spreads rows over the banks.
 constexpr int half_rows = tile_rows / 2, pitch = tile_columns + 8;
 
+// Tiles' numbers go round a ring that needs no guard: the loads run at most `stages` tiles ahead of
+// the multiplying, and that at most two ahead of the epilogue.
+constexpr int announcements = 8;
+
 template <typename T>
 struct Shared {
   char ring[stages][stage_bytes];
   T finished[half_rows][pitch];
-  uint64_t loaded[stages], multiplied[stages], written, read;
+  uint64_t loaded[stages], multiplied[stages], written, read, announced[announcements];
+  uint32_t tiles[announcements];
 };
 
 __device__ inline Barrier barrier(const uint64_t& word) { return {hopper::address_of(&word)}; }
@@ -64,6 +69,7 @@ struct Turn {
 template <typename Finisher, bool AKMajor, bool BKMajor, int Results = 1, int Terms = 1>
 struct Problem {
   using Epilogue = Finisher;
+  static constexpr int most_results = Results;
   static constexpr bool a_k_major = AKMajor, b_k_major = BKMajor;
   static constexpr int b_count = Epilogue::paired ? 2 : 1, tile_width = tile_columns / b_count;
 
@@ -78,25 +84,7 @@ struct Problem {
   int depths[Terms];
   Result results[Results];
   int count;
-
-  // Calls body(result, row, column) with the corner of each of this block's tiles. They go down a
-  // band of rows before they go across, so that the band of A stays in the L2 cache.
-  template <typename Body>
-  __device__ void for_tiles(const Body& body) const {
-    int tile = blockIdx.x / cluster;
-#pragma unroll 1
-    for (int i = 0; i < (Results == 1 ? 1 : count); ++i) {
-      const Result& result = results[i];
-      for (; tile < result.down * result.across; tile += gridDim.x / cluster) {
-        const unsigned top = tile / (band * result.across) * band;
-        const unsigned within = tile - top * result.across;
-        const unsigned height = result.down - top < band ? result.down - top : band;
-        body(result, ((top + within % height) * cluster + blockIdx.x % cluster) * tile_rows,
-             within / height * tile_width);
-      }
-      tile -= result.down * result.across;
-    }
-  }
+  unsigned* claimed;  // The number of tiles that clusters have asked for.
 
   // Calls body(term, k) for each stage of a tile.
   template <typename Body>
@@ -110,26 +98,82 @@ struct Problem {
   }
 };
 
+// One role's way through its block's tiles. A cluster claims each when it is ready for it. Fixed
+// shares would take twice as long whenever another kernel, such as NCCL's, holds a few processors.
+template <typename Problem, typename T>
+class Tiles {
+ public:
+  int result, row, column;
+
+  __device__ Tiles(const Problem& problem, Shared<T>& shared)
+      : problem_(problem), shared_(shared) {}
+
+  // By the one thread that loads. Each gives false if no tile is left.
+  __device__ bool claim() {
+    if (blockIdx.x % cluster == 0) {
+      const uint32_t tile = atomicAdd(problem_.claimed, 1);
+      for (int block = cluster - 1; block >= 0; --block) {
+        announced().deliver(block, hopper::address_of(&shared_.tiles[seen_ % announcements]), tile);
+      }
+    }
+    return locate(receive());
+  }
+
+  // By a whole warp. The shuffle shows the compiler that its threads agree.
+  __device__ bool next() { return locate(__shfl_sync(~0u, receive(), 0)); }
+
+ private:
+  __device__ Barrier announced() const { return barrier(shared_.announced[seen_ % announcements]); }
+
+  __device__ unsigned receive() {
+    announced().wait(seen_ / announcements % 2);
+    return shared_.tiles[seen_++ % announcements];
+  }
+
+  // Tiles go down a band of rows before they go across, so that the band of A stays in the L2
+  // cache.
+  __device__ bool locate(unsigned tile) {
+#pragma unroll 1
+    for (int i = 0; i < (Problem::most_results == 1 ? 1 : problem_.count); ++i) {
+      const unsigned down = problem_.results[i].down, across = problem_.results[i].across;
+      if (tile < down * across) {
+        const unsigned top = tile / (band * across) * band, within = tile - top * across;
+        const unsigned height = down - top < band ? down - top : band;
+        result = i;
+        row = ((top + within % height) * cluster + blockIdx.x % cluster) * tile_rows;
+        column = within / height * Problem::tile_width;
+        return true;
+      }
+      tile -= down * across;
+    }
+    return false;
+  }
+
+  const Problem& problem_;
+  Shared<T>& shared_;
+  unsigned seen_ = 0;
+};
+
 template <typename Problem, typename T>
 __device__ void load(const Problem& problem, Shared<T>& shared) {
   constexpr int share = tile_columns / cluster;
   const int first = blockIdx.x % cluster * share;  // The columns of the tile that this block loads.
   Turn turn;
-  problem.for_tiles([&](const auto& result, int row, int column) {
-    problem.for_steps(result, [&](int term, int k) {
+  for (Tiles tile(problem, shared); tile.claim();) {
+    problem.for_steps(problem.results[tile.result], [&](int term, int k) {
       const Barrier loaded = barrier(shared.loaded[turn.index]);
       const uint32_t a = hopper::address_of(shared.ring[turn.index]);
       const uint32_t b = a + a_bytes + first * hopper::box_row_bytes;
       barrier(shared.multiplied[turn.index]).wait(turn.lap ^ 1);
       loaded.arrive_expecting(stage_bytes);
       if constexpr (Problem::a_k_major) {
-        hopper::load_box(a, problem.a[term], row, k, loaded);
+        hopper::load_box(a, problem.a[term], tile.row, k, loaded);
       } else {
-        hopper::load_box(a, problem.a[term], k, row, loaded);
-        hopper::load_box(a + square_bytes, problem.a[term], k, row + tile_depth, loaded);
+        hopper::load_box(a, problem.a[term], k, tile.row, loaded);
+        hopper::load_box(a + square_bytes, problem.a[term], k, tile.row + tile_depth, loaded);
       }
       const auto& map = problem.b[term][first / Problem::tile_width];
-      const int own = column + first % Problem::tile_width;
+      const int own = tile.column + first % Problem::tile_width;
       if constexpr (Problem::b_k_major) {
         hopper::multicast_box<cluster>(b, map, own, k, loaded);
       } else {
@@ -141,7 +185,7 @@ __device__ void load(const Problem& problem, Shared<T>& shared) {
       }
       turn.advance();
     });
-  });
+  }
   // The other blocks signal these barriers, so this one must outlive their last signals.
   for (int i = 0; i < stages; ++i, turn.advance()) {
     barrier(shared.multiplied[turn.index]).wait(turn.lap ^ 1);
@@ -183,7 +227,9 @@ __device__ void multiply(const Problem& problem, Shared<T>& shared, int warp) {
     if (lane < cluster) barrier(shared.multiplied[stage]).arrive_in(lane);
   };
 
-  problem.for_tiles([&](const auto& result, int, int) {
+  Tiles tile(problem, shared);
+  for (bool more = tile.next(); more;) {
+    const auto& result = problem.results[tile.result];
     uint32_t previous = 0;
     int step = 0;
     problem.for_steps(result, [&](int, int) {
@@ -205,13 +251,14 @@ __device__ void multiply(const Problem& problem, Shared<T>& shared, int warp) {
       turn.advance();
       ++step;
     });
+    more = tile.next();  // While the last products run.
     sums.finish();
     release(previous);
     round(0);
     hand_over(0);
     round(1);
     holding = true;
-  });
+  }
   if (holding) hand_over(1);
 }
 
@@ -224,9 +271,10 @@ __device__ void finish(const Problem& problem, Shared<T>& shared) {
     typename Problem::Epilogue::Fetched items[batch];
   };
 
-  problem.for_tiles([&](const auto& result, int top, int left) {
+  for (Tiles tile(problem, shared); tile.next();) {
+    const auto& result = problem.results[tile.result];
     const auto& epilogue = result.epilogue;
-    const int column = left + own_column;
+    const int column = tile.column + own_column;
     const int rows = Problem::Epilogue::whole_warps || column < result.columns ? result.rows : 0;
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
@@ -234,7 +282,7 @@ __device__ void finish(const Problem& problem, Shared<T>& shared) {
 #pragma unroll
         for (int i = 0; i < batch; ++i) {
           const int line = start + i * stride + first_row;
-          const int row = top + line + (line & ~7) + 8 * half;
+          const int row = tile.row + line + (line & ~7) + 8 * half;
           if (line < half_rows && row < rows) {
             body(i, line, Place{row, column, int64_t{row} * result.columns + column});
           }
@@ -263,7 +311,7 @@ __device__ void finish(const Problem& problem, Shared<T>& shared) {
       }
       barrier(shared.read).arrive();
     }
-  });
+  }
 }
 
 template <typename T, typename Problem>
@@ -276,11 +324,11 @@ __global__ __cluster_dims__(cluster, 1, 1)
       barrier(shared.loaded[i]).initialise(1);
       barrier(shared.multiplied[i]).initialise(cluster * 2 * warpgroup / 32);
     }
+    for (const uint64_t& each : shared.announced) barrier(each).initialise(1);
     barrier(shared.written).initialise(2 * warpgroup);
     barrier(shared.read).initialise(finishers);
   }
   hopper::publish_barriers();
-  gpu::wait_for_previous();
 
   // The shuffle shows the compiler that a warp's threads agree, so descriptors stay in uniform
   // registers.

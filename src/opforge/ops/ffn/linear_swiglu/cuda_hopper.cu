@@ -22,8 +22,8 @@ struct Activate {
 template <typename T>
 struct LinearSwiglu {
   Status plan(const Args& args, Plan& plan) {
-    return product::check(plan, Matrix::rows_of(args.x), Matrix::rows_of(args.gate_weight),
-                          {&args.x, &args.gate_weight, &args.up_weight});
+    return product::prepare(plan, Matrix::rows_of(args.x), Matrix::rows_of(args.gate_weight),
+                            {&args.x, &args.gate_weight, &args.up_weight});
   }
 
   Status launch(const Args& args, const Context& context) const {

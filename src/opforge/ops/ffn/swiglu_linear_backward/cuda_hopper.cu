@@ -28,8 +28,8 @@ struct Differentiate {
 template <typename T>
 struct SwigluLinearBackward {
   Status plan(const Args& args, Plan& plan) {
-    return product::check(plan, Matrix::rows_of(args.dy), Matrix::columns_of(args.weight),
-                          {&args.dy, &args.weight, &args.gate, &args.up});
+    return product::prepare(plan, Matrix::rows_of(args.dy), Matrix::columns_of(args.weight),
+                            {&args.dy, &args.weight, &args.gate, &args.up});
   }
 
   Status launch(const Args& args, const Context& context) const {

@@ -35,6 +35,7 @@ struct MultiMatmul {
     }
     if (args.lefts.alignment() < 16) return plan.copy(args.lefts);
     if (args.rights.alignment() < 16) return plan.copy(args.rights);
+    plan.set_workspace(product::workspace_bytes);
     // A linear layer's result, the gradient of its input, and that of its weight.
     if (suits<true, true>(args) || suits<true, false>(args) || suits<false, false>(args)) return ok;
     for (const opforge::Inputs* list : {&args.lefts, &args.rights}) {

@@ -132,21 +132,24 @@ __global__ void join(const Exponentiate<T> found, float* totals, float* normalis
 template <typename T>
 struct Slopes {
   Status plan(const Args& args, Plan& plan) {
+    OPFORGE_TRY(product::prepare(plan, Matrix::rows_of(args.hidden), Matrix::rows_of(args.weight),
+                                 {&args.hidden, &args.weight}));
     const int64_t pieces = ceil_div(args.weight.size(0), piece_classes) * args.hidden.size(0);
-    plan.set_workspace(pieces * sizeof(Piece));
-    return product::check(plan, Matrix::rows_of(args.hidden), Matrix::rows_of(args.weight),
-                          {&args.hidden, &args.weight});
+    plan.set_workspace(product::workspace_bytes + pieces * sizeof(Piece));
+    return ok;
   }
 
   Status launch(const Args& args, const Context& context) const {
     const int tokens = args.hidden.size(0), classes = args.weight.size(0);
+    Piece* const pieces = context.workspace<Piece>() + product::workspace_bytes / sizeof(Piece);
+    const float scale = args.scale;
     const Exponentiate<T> epilogue{args.slopes.data<T>(),
                                    args.target.data<int64_t>(),
-                                   context.workspace<Piece>(),
+                                   pieces,
                                    args.picked.data<float>(),
                                    tokens,
                                    classes,
-                                   static_cast<float>(args.scale)};
+                                   scale};
     product::Launch<T, product::Problem<Exponentiate<T>, true, true>> launch(context);
     OPFORGE_TRY(launch.start());
     launch.add_result(epilogue, tokens, classes);
