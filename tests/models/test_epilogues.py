@@ -9,10 +9,14 @@ import copy
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import opforge
+from opforge.errors import BuildError
+from opforge.frameworks import package
 from opforge.models.projections import epilogues, sums
+from support.gpus import is_hopper
 from support.models import batch, compare, pair, step
 
 FUSED = ["linear_swiglu", "multi_matmul", "swiglu_linear_backward"]
@@ -37,13 +41,45 @@ def train(model):
     return step(model, batch() | {"use_cache": False})
 
 
-@pytest.mark.parametrize("checkpoint", [None, "reentrant", "non-reentrant"])
-def test_training_matches_the_stock_model(checkpoint, fused):
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
+def test_training_matches_the_stock_model(checkpointing, fused):
     stock, fast = pair()
-    if checkpoint:
-        fast.gradient_checkpointing_enable({"use_reentrant": checkpoint == "reentrant"})
+    if checkpointing:
+        fast.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     compare(train, stock, fast)
     assert fused() == FUSED
+
+
+@pytest.mark.parametrize("input_gradient", [False, True])
+def test_a_checkpoint_whose_two_passes_choose_differently(input_gradient, fused):
+    def counted_forward(model):
+        x = torch.linspace(-1, 1, 160).view(5, 32).requires_grad_(input_gradient)
+        mlp = model.model.layers[0].mlp
+        with FlopCounterMode(display=False):
+            out = checkpoint(mlp, x, use_reentrant=False)
+        out.square().sum().backward()
+        return {name: each.grad for name, each in mlp.named_parameters()}
+
+    compare(counted_forward, *pair())
+
+
+@pytest.mark.parametrize(
+    ("named", "expected"),
+    [("linear_swiglu", FUSED), ("swiglu", ["multi_matmul"]), ("swiglu_backward", ["multi_matmul"])],
+)
+def test_only_a_policy_for_swiglu_itself_keeps_it_apart(named, expected, fused):
+    with opforge.policy(per_op={named: ["vendor", "portable"]}):
+        train(pair()[1])
+    assert fused() == expected
+
+
+def test_a_kernel_that_cannot_be_built_is_reported_and_done_without(monkeypatch, caplog):
+    def fail(*_):
+        raise BuildError("cannot build it")
+
+    monkeypatch.setattr(package, "which", fail)
+    assert not epilogues.have_kernels.__wrapped__(torch.device("cpu"), torch.bfloat16, b"")
+    assert caplog.messages == ["going on without linear_swiglu: cannot build it"]
 
 
 def test_second_derivatives(fused):
@@ -85,7 +121,7 @@ def test_swiglus_result_is_not_kept(fused, monkeypatch):
         return outs
 
     monkeypatch.setattr(opforge.ops, "linear_swiglu", watched)
-    out = pair()[1].model.layers[0].mlp(torch.randn(5, 32))
+    out = pair()[1].model.layers[0].mlp(torch.randn(5, 32, requires_grad=True))
     assert out.requires_grad and [each.expired() for each in storages] == [True, False, False]
 
 
@@ -129,5 +165,4 @@ def test_only_hopper_uses_them_and_as_accurately_as_the_stock_model(autocast, de
 
     with opforge.trace() as calls:
         assert error(fast) < 1.5 * error(stock)
-    hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
-    assert {call.op for call in calls} & set(FUSED) == (set(FUSED) if hopper else set())
+    assert {call.op for call in calls} & set(FUSED) == (set(FUSED) if is_hopper(device) else set())

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import opforge
 from opforge.models.projections import lora, lora_mlp, sums
+from support.gpus import is_hopper
 from support.models import batch, compare, gradients, step, tiny
 
 QUERIES = "model.layers.0.self_attn.q_proj"
@@ -127,6 +128,17 @@ def test_reentrant_checkpointing_draws_the_same_masks_when_only_some_siblings_ar
     assert_close(step(model, inputs), expected)
 
 
+def test_an_adapter_is_grouped_with_its_siblings_with_and_without_gradients(monkeypatch):
+    groups, each = [], sums.each
+    monkeypatch.setattr(sums, "each", lambda *args: groups.append(len(args[0])) or each(*args))
+    model = pair(target_modules=["q_proj"])[1]
+
+    with torch.no_grad():
+        model(**batch())
+
+    assert groups == [3, 3]
+
+
 def test_a_checkpoint_that_starts_after_the_norm_and_whose_input_is_offloaded():
     models = pair()[:2]
     for model in models:
@@ -168,8 +180,7 @@ def test_float32_adapters_are_as_accurate_as_with_peft(base, autocast, device):
 
     with opforge.trace() as calls:
         assert error(fast) < 1.25 * error(stock)
-    hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
-    assert ("lora_swiglu_backward" in {call.op for call in calls}) == hopper
+    assert ("lora_swiglu_backward" in {call.op for call in calls}) == is_hopper(device)
     assert not report.bypassed
 
 
@@ -184,7 +195,7 @@ def test_with_the_operators_of_large_batches(options, device, monkeypatch):
         monkeypatch.setattr(sums, "tiles_at_once", lambda *_: 1)
         monkeypatch.setattr(lora, "has_kernel", lambda *_: True)
         monkeypatch.setattr(lora_mlp, "has_kernels", lambda *_: True)
-    elif torch.version.hip or torch.cuda.get_device_capability()[0] != 9:
+    elif not is_hopper():
         pytest.skip("needs a Hopper GPU")
     stock, fast, _ = pair("llama", device, r=8, **options)
     exact = step(copy.deepcopy(stock), batch(device))

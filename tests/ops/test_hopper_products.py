@@ -13,19 +13,20 @@ import torch
 import opforge
 from opforge import ops
 from support.docs import blocks
+from support.gpus import is_hopper
 
 OPERATORS = [
     "linear_swiglu",
     "swiglu_linear_backward",
     "multi_matmul",
-    "linear_cross_entropy_slopes",
+    "linear_cross_entropy_logits_backward",
 ]
 SIZES = [(8192, 2048, 2048), (4400, 72, 2824), (2900, 1096, 3400)]
 
 
 @pytest.fixture
 def hopper():
-    if torch.version.hip or torch.cuda.get_device_capability()[0] != 9:
+    if not is_hopper():
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
     with opforge.trace() as calls:
@@ -109,7 +110,9 @@ def test_slopes_of_rows_that_are_high_low_peaked_masked_or_not_numbers(classes, 
     logits = product(hidden, weight.T).double() * 0.5
     is_target = torch.arange(classes, device="cuda") == target[:, None]
 
-    slopes, total, normaliser, picked = ops.linear_cross_entropy_slopes(hidden, weight, target, 0.5)
+    slopes, total, normaliser, picked = ops.linear_cross_entropy_logits_backward(
+        hidden, weight, target, 0.5
+    )
 
     close = functools.partial(torch.testing.assert_close, check_dtype=False, equal_nan=True)
     close(slopes / total[:, None], logits.softmax(1) - is_target.double(), rtol=2**-7, atol=1e-6)
@@ -151,6 +154,7 @@ def test_from_a_new_thread_and_in_a_cuda_graph(hopper):
     assert_same(got, expected)
 
 
-def test_the_example_in_the_docs():
+def test_the_examples_in_the_docs():
+    exec(blocks("docs/operators/multi_matmul.md", "python")[0], {})
     exec(blocks("docs/operators/swiglu.md", "python")[1], names := {"torch": torch, "ops": ops})
     assert names["out"].shape == names["gate"].shape == (4, 256)

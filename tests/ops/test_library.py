@@ -1,12 +1,12 @@
 """Every operator in the library is right, and runs the kernels that were written for it."""
 
 import pytest
-import torch
 
 import opforge
 from opforge.quality.cases import open_device
 from opforge.quality.subject import subjects
 from opforge.quality.verify import verify
+from support.gpus import is_hopper
 from support.library import LIBRARY, cases
 
 every_operator = pytest.mark.parametrize("name", LIBRARY.operators)
@@ -18,7 +18,7 @@ def written_for(name, device):
     ids = {f"portable.{file[9:-3]}" for file in files if file.startswith("portable_")}
     if files & ({"cpu.cc"} if device == "cpu" else {"cuda.cu", "gpu.cu"}):
         ids.add(f"vendor.{device}")
-    if "cuda_hopper.cu" in files and device != "cpu" and torch.cuda.get_device_capability()[0] == 9:
+    if "cuda_hopper.cu" in files and is_hopper(device):
         ids.add("vendor.cuda_hopper")
     if "portable.py" in files and device != "cpu":
         ids.add("portable.triton")

@@ -68,23 +68,51 @@ def test_each_term_matches_pytorch_across_chunks(names, precompute, device):
     ] * 2
 
 
-@pytest.mark.parametrize("scale", [0.5, 30.0])
-@pytest.mark.parametrize("call", [("mean", "all"), ("sum", "all"), ("none", "hidden")])
-def test_with_exponentials_from_the_epilogue(scale, call, device, monkeypatch):
-    """On the CPU, the reference stands in for Hopper's kernel."""
+@pytest.fixture
+def epilogue_calls(monkeypatch):
+    """Counts the chunks that skip the pass, at any size. Off Hopper the reference stands in."""
     folder = ops.linear_cross_entropy._opforge_binding.operator.folder
     in_epilogue = folder.module("portable_torch.py").forward.in_epilogue
     for limit in ("MIN_TOKENS", "MIN_WIDTH", "MIN_CLASSES"):
         monkeypatch.setattr(in_epilogue, limit, 0)
     monkeypatch.setattr(in_epilogue, "has_kernel", lambda *_: True)
+    with opforge.trace() as calls:
+        yield lambda: [each.op for each in calls].count("linear_cross_entropy_logits_backward")
+
+
+@pytest.mark.parametrize(
+    "term", [{"bias": ...}, {"scale": -1.0}, *({name: TERMS[name]} for name in list(TERMS)[1:])]
+)
+def test_a_term_that_the_epilogue_lacks_takes_the_pass(term, epilogue_calls):
+    args = arguments(20, 32, 800, dtype=torch.bfloat16)
+    term = {"bias": torch.randn(800).bfloat16()} if "bias" in term else term
+
+    assert_close(ops.linear_cross_entropy(*args, **term), plain(*args, **term), rtol=1e-3, atol=0)
+    assert epilogue_calls() == 0
+
+
+@pytest.mark.parametrize("statistic", [{}, {"with_entropy": True}, {"with_accuracy": True}])
+def test_log_probs_use_the_epilogue_unless_they_have_a_statistic(statistic, epilogue_calls):
+    hidden, weight, _ = args = arguments(20, 32, 800, dtype=torch.bfloat16)
+
+    total = ops.linear_log_probs(*args, reduction="sum", **statistic)[0]
+
+    expected = with_gradients(plain, *args, reduction="sum")
+    got = (-total, *torch.autograd.grad(-total, (hidden, weight)))
+    assert_close(got, expected, rtol=2e-2, atol=2e-2)
+    assert epilogue_calls() == (not statistic)
+
+
+@pytest.mark.parametrize("scale", [0.5, 30.0])
+@pytest.mark.parametrize("call", [("mean", "all"), ("sum", "all"), ("none", "hidden")])
+def test_with_exponentials_from_the_epilogue(scale, call, device, epilogue_calls):
     hidden, weight, target = arguments(150, 32, 8000, device, torch.bfloat16)
     weight.requires_grad_(call[1] == "all")
     options = {"scale": scale, "reduction": call[0]}
 
-    with opforge.trace() as calls:
-        got = with_gradients(ops.linear_cross_entropy, hidden, weight, target, **options)
+    got = with_gradients(ops.linear_cross_entropy, hidden, weight, target, **options)
 
-    assert [each.op for each in calls].count("linear_cross_entropy_slopes") == 3
+    assert epilogue_calls() == 3
     rounded = with_gradients(plain, hidden, weight, target, **options)
     exact = with_gradients(plain, hidden.float(), weight.float(), target, **options)
     assert_close(got[0], rounded[0], rtol=2e-3, atol=1e-2)

@@ -20,5 +20,6 @@ def test_it_is_an_mlp_whose_weights_have_the_adapters_added():
 
 
 def test_the_example_in_the_docs():
-    exec(blocks("docs/operators/lora_swiglu.md", "python")[0], names := {})
+    exec("".join(blocks("docs/operators/lora_swiglu.md", "python")), names := {})
     assert names["low_down"].shape == (4, 16)
+    assert names["low"].shape == (4, 32) and names["stacked_b"].shape == (512, 16)

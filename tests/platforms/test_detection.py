@@ -8,6 +8,8 @@ import pytest
 from opforge import platforms
 from opforge.errors import Unavailable
 from opforge.platforms import Device
+from opforge.project.model import open_library
+from opforge.runtime.libraries import find_library
 from support import python, write
 from support.sdks import SDKS
 
@@ -403,3 +405,16 @@ def test_a_library_said_to_run_on_later_gpus_holds_ptx_that_they_can_compile(arc
 
 def test_an_architecture_as_pytorch_spells_it():
     assert platforms.get("cuda").parse_arch("9.0+PTX") == "sm_90"
+
+
+@pytest.mark.parametrize(("version", "has_it"), [("11.8.89", False), ("12.0.140", True)])
+def test_a_kernel_for_sm_90a_is_unavailable_before_cuda_12(version, has_it, machine, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(machine.cuda(version)))
+    cuda = platforms.get("cuda")
+    folder = open_library().operator("multi_matmul")
+
+    assert (cuda.why_cannot_target(cuda.toolchain(), ["sm_90a"]) is None) == has_it
+    assert cuda.why_cannot_target(cuda.toolchain(), ["sm_90"]) is None
+    if not has_it:
+        with pytest.raises(Unavailable, match=r"sm_90a needs CUDA 12, and nvcc is 11\.8"):
+            find_library(folder, cuda, "sm_90", "cuda_hopper")

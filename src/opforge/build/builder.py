@@ -69,13 +69,16 @@ class Builder:
         return request.recipe(compiler, archs or request.archs or compiler.default_archs)
 
     def make(self, recipe: Recipe) -> Outcome:
-        """The recipe's library, from the cache or the compiler. Raises BuildError."""
+        """Its library, from the cache or the compiler. Raises BuildError or Unavailable."""
         request, started, may_compile = recipe.request, time.monotonic(), process.may_compile()
         if library := recipe.slot.library():
             return _outcome(request, "cached", library, recipe.archs, time.monotonic() - started)
         if not may_compile:
             entry = recipe.slot.entry()
             raise _forbidden(request, recipe.archs, entry.fault() if entry else None)
+        toolchain = self.compiler(request.platform).toolchain
+        if reason := request.platform.why_cannot_target(toolchain, recipe.archs):
+            raise Unavailable(reason)
         from opforge.build.compile import Compilation  # A hit does not pay for the import.
 
         self._on_start(request.title(recipe.archs))

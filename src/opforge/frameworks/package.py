@@ -1,5 +1,6 @@
 """Presents a project's operators as the functions of a Python module."""
 
+import logging
 import os
 import sys
 import threading
@@ -64,10 +65,11 @@ def which(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
 
 
 def choice(operator: Callable[..., Any], *args: Any) -> str | None:
-    """The implementation that would take this call, if any would."""
+    """The implementation that would take this call, for a caller that can do without any."""
     try:
         return which(operator, *args).impl
-    except Error:
+    except Error as error:
+        logging.getLogger("opforge").warning("going on without %s: %s", operator.__name__, error)
         return None
 
 

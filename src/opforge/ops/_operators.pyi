@@ -28,7 +28,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_cross_entropy_backward",
     "linear_cross_entropy_bias_backward",
-    "linear_cross_entropy_slopes",
+    "linear_cross_entropy_logits_backward",
     "linear_log_probs",
     "linear_log_probs_backward",
     "linear_swiglu",
@@ -165,7 +165,7 @@ def linear_cross_entropy_backward(dloss: Tensor, hidden: Tensor, weight: Tensor,
 def linear_cross_entropy_bias_backward(dloss: Tensor, hidden: Tensor, weight: Tensor, target: Tensor, normaliser: Tensor, ignore_index: int, reduction: str, frozen_weight: bool, bias: Tensor, scale: float = 1.0, soft_cap: float | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0, precomputed: str = 'none') -> tuple[Tensor, Tensor, Tensor]:
     """The results of linear_cross_entropy_backward, and the gradient of the bias too."""
 
-def linear_cross_entropy_slopes(hidden: Tensor, weight: Tensor, target: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def linear_cross_entropy_logits_backward(hidden: Tensor, weight: Tensor, target: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The cross entropy's gradient by the logits, hidden @ weight.T * scale, before it is divided.
 
     slopes / total[:, None] is softmax(logits) less one at the target. total is the sum of

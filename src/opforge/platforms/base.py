@@ -116,6 +116,10 @@ class Platform(Hooks, ABC):
         """What to build for when nobody says: the devices here, else a common set."""
         return ()
 
+    def why_cannot_target(self, toolchain: Toolchain, archs: Sequence[str]) -> str | None:
+        """Why it cannot build for these, so that a kernel is passed over instead of failing."""
+        return None
+
     def parse_arch(self, text: str) -> str | None:
         """An architecture's usual spelling, or None if the text names none of this platform's."""
         return None

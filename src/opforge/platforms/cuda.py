@@ -117,6 +117,11 @@ class Cuda(SdkPlatform):
         newer = (arch for arch in _BLACKWELL if version >= _FIRST_TOOLKIT[_capability(arch)])
         return (*self.usual_archs, *newer)
 
+    def why_cannot_target(self, toolchain: Toolchain, archs: Sequence[str]) -> str | None:
+        if "sm_90a" in archs and (11,) <= release(version := self.version(toolchain.home)) < (12,):
+            return f"sm_90a needs CUDA 12, and nvcc is {version}; point CUDA_HOME at a newer one"
+        return None
+
     def editor_command(
         self, toolchain: Toolchain, archs: Sequence[str], source: Path, flags: Sequence[str]
     ) -> list[str]:

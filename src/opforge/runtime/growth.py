@@ -34,7 +34,7 @@ _FIRST_RELEASED = {
     "linear_cross_entropy": 5,
     "linear_cross_entropy_backward": 8,
     "linear_cross_entropy_bias_backward": 13,
-    "linear_cross_entropy_slopes": 4,
+    "linear_cross_entropy_logits_backward": 4,
     "linear_log_probs": 11,
     "linear_log_probs_backward": 12,
     "linear_swiglu": 3,

@@ -94,7 +94,7 @@ class Siblings:
         # Checkpointing runs a call with and without gradients. It must group alike both times where
         # that decides the rounding of other arithmetic, or the order of adapters' dropout masks.
         matters = torch.is_grad_enabled() or ATTRIBUTE in vars(module)
-        if not (matters or any(map(is_adapted, later))):
+        if not (matters or any(map(is_adapted, (module, *later)))):
             return call(module, x, self._lora)
         if not later or (dtype := dtype_for(x)) is None or x.is_inference():
             return call(module, x, self._lora)
@@ -143,7 +143,9 @@ def mlp(x: Any, gate: Any, up: Any, down: Any, kind: str, lora: bool) -> Any:
     first = pair[0]
     whole = first.products or (first.a is not None and not first.dropout and kind == "silu")
     inner = first.weight.shape[0]
-    if kind == "silu" and _train_plainly(pair) and epilogues.pay(x, inner, dtype):
+    # Only if x needs a gradient do both ways save the same tensors, as checkpointing requires.
+    trains = kind == "silu" and x.requires_grad and _train_plainly(pair)
+    if trains and epilogues.pay(x, inner, dtype):
         last = _layer(down, x, dtype, lora, width=inner)
         if last and _would_keep_its_input(last):
             return function.swiglu_mlp(x, [*pair, last], dtype)

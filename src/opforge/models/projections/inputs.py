@@ -1,5 +1,6 @@
 """How a layer's backward pass gets its input again, without that having been kept."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,4 +84,5 @@ def may_absorb(operator: str, x: Tensor) -> bool:
     """
     added = (addition.name for addition in registry.additions)
     chosen = (*added, *dict(scope.current.get().policy.per_op))
-    return (x.is_cuda or x.is_cpu) and not any(operator in name for name in chosen)
+    family = rf"(.*::)?(add_)?{operator}(_recompute)?(_backward)?"
+    return (x.is_cuda or x.is_cpu) and not any(re.fullmatch(family, name) for name in chosen)

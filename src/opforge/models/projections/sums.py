@@ -59,9 +59,11 @@ def _pays(results: Sequence[Terms]) -> bool:
     """One product alone does not: at its power limit, a GPU runs ours and cuBLAS's alike."""
     if len(results) > MOST_RESULTS or not 1 < sum(map(len, results)) <= MOST_TERMS:
         return False
+    if compat.dispatch_mode_active():  # Selective checkpointing looks for PyTorch's own products.
+        return False
     first = results[0][0][0]
     at_once = tiles_at_once(first.device, first.dtype, scope.current.get().policy_key)
-    if not at_once or compat.dispatch_mode_active():  # A mode looks for PyTorch's own products.
+    if not at_once:
         return False
     elements = tiles = 0
     for terms in results:

@@ -68,6 +68,7 @@ struct Barrier {
   }
   // Stores a word in that block, and arrives there once it has landed.
   __device__ void deliver(int block, uint32_t to, uint32_t word) const {
+#if CUDART_VERSION >= 12010  // Earlier, every plan declines.
     asm volatile(
         "{ .reg .b32 there, slot; mapa.shared::cluster.u32 there, %0, %1;"
         "  mapa.shared::cluster.u32 slot, %2, %1;"
@@ -76,6 +77,7 @@ struct Barrier {
             address),
         "r"(block), "r"(to), "r"(word)
         : "memory");
+#endif
   }
   // Until the phase with this parity has ended. A new barrier is as if an odd one just had.
   __device__ void wait(uint32_t parity) const {

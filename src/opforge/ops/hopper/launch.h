@@ -44,6 +44,7 @@ struct Matrix {
 };
 
 inline Status check_sizes(const opforge::Plan& plan, const Matrix& a, const Matrix& b) {
+  if (CUDART_VERSION < 12010) return plan.decline("was built with a CUDA older than 12.1");
   if (a.depth == 0) return plan.decline("needs something to sum");
   if (b.outer % 8) return plan.decline("needs widths that are multiples of 8");
   const bool fits = (a.outer | b.outer | a.depth) < 1 << 24 && a.outer * b.outer < int64_t{1} << 40;

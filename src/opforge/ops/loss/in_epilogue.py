@@ -35,15 +35,15 @@ def has_kernel(device: torch.device, dtype: torch.dtype, policy: bytes) -> bool:
         return False
     matrix = torch.empty(8, 8, dtype=dtype, device=device)
     target = matrix.new_empty(8, dtype=torch.int64)
-    impl = choice(ops.linear_cross_entropy_slopes, matrix, matrix, target, 1.0)
+    impl = choice(ops.linear_cross_entropy_logits_backward, matrix, matrix, target, 1.0)
     return impl == "vendor.cuda_hopper"
 
 
 def summarise(head: Head, rows: slice, summary: Summary, saved: Saved) -> None:
     """Fill these tokens' summary and gradients, and add their share to the weight's."""
     hidden = head.hidden[rows]
-    slopes, total, summary.normaliser[rows], summary.picked[rows] = ops.linear_cross_entropy_slopes(
-        hidden, head.weight, head.target[rows], head.scale
+    slopes, total, summary.normaliser[rows], summary.picked[rows] = (
+        ops.linear_cross_entropy_logits_backward(hidden, head.weight, head.target[rows], head.scale)
     )
     factor = torch.where(head.kept[rows], head.scale / total, 0)[:, None]
     add_product(saved.grad_hidden[rows], slopes, head.weight, keep=False)

@@ -9,7 +9,7 @@ from opforge import Tensor, bfloat16, float32, int64, integers, normal, operator
     outputs=("slopes", "total", "normaliser", "picked"),
     backward_of="linear_cross_entropy",
 )
-def linear_cross_entropy_slopes(
+def linear_cross_entropy_logits_backward(
     hidden: Tensor, weight: Tensor, target: Annotated[Tensor, int64], scale: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The cross entropy's gradient by the logits, hidden @ weight.T * scale, before it is divided.
@@ -37,7 +37,7 @@ def _case(tokens: int, width: int, classes: int, scale: float, mean: float = 0) 
     }
 
 
-@linear_cross_entropy_slopes.samples
+@linear_cross_entropy_logits_backward.samples
 def samples() -> Iterator[dict[str, Any]]:
     yield _case(270, 72, 1096, 0.5)
     yield _case(3, 8, 8, 1.0)
@@ -46,6 +46,6 @@ def samples() -> Iterator[dict[str, Any]]:
     yield _case(5, 7, 3, 1.0)
 
 
-@linear_cross_entropy_slopes.benchmarks
+@linear_cross_entropy_logits_backward.benchmarks
 def benchmarks(device: str) -> Iterator[dict[str, Any]]:
     yield _case(256, 512, 8192, 1.0) if device == "cpu" else _case(4096, 2048, 128256, 1.0)

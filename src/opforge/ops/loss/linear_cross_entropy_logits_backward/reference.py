@@ -5,7 +5,7 @@ PLAIN_LOGITS = (-32.0, 56.0)
 reciprocal then all fit bfloat16 and float32, with room for the products that follow."""
 
 
-def linear_cross_entropy_slopes(
+def linear_cross_entropy_logits_backward(
     hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     logits = (hidden @ weight.T).to(torch.promote_types(hidden.dtype, torch.float32)) * scale
