@@ -78,7 +78,7 @@ class Launch {
   void add_result(const typename Problem::Epilogue& epilogue, int rows, int columns) {
     const int down = ceil_div(rows, cluster * tile_rows);
     const int across = ceil_div(columns, Problem::tile_width);
-    problem_.results[problem_.count++] = {epilogue, rows, columns, down, across, terms_, terms_, 0};
+    problem_.results[problem_.count++] = {epilogue, rows, columns, down, across, terms_, 0};
     tiles_ += down * across;
   }
 
@@ -91,7 +91,6 @@ class Launch {
       OPFORGE_TRY(each.describe(context_, *map++, Problem::b_k_major, tile_columns / cluster));
     }
     problem_.depths[terms_++] = a.depth;
-    result.end_term = terms_;
     result.steps += ceil_div(a.depth, tile_depth);
     return ok;
   }

@@ -77,7 +77,7 @@ struct Problem {
     Epilogue epilogue;
     int rows, columns;
     int down, across;  // In tiles of a cluster.
-    int first_term, end_term, steps;
+    int first_term, steps;
   };
 
   hopper::TensorMap a[Terms], b[Terms][b_count];
@@ -85,17 +85,6 @@ struct Problem {
   Result results[Results];
   int count;
   unsigned* claimed;  // The number of tiles that clusters have asked for.
-
-  // Calls body(term, k) for each stage of a tile.
-  template <typename Body>
-  __device__ void for_steps(const Result& result, const Body& body) const {
-#pragma unroll 1
-    for (int term = Terms == 1 ? 0 : result.first_term; term < (Terms == 1 ? 1 : result.end_term);
-         ++term) {
-#pragma unroll 1
-      for (int k = 0; k < depths[term]; k += tile_depth) body(term, k);
-    }
-  }
 };
 
 // One role's way through its block's tiles. A cluster claims each when it is ready for it. Fixed
@@ -160,7 +149,9 @@ __device__ void load(const Problem& problem, Shared<T>& shared) {
   const int first = blockIdx.x % cluster * share;  // The columns of the tile that this block loads.
   Turn turn;
   for (Tiles tile(problem, shared); tile.claim();) {
-    problem.for_steps(problem.results[tile.result], [&](int term, int k) {
+    const auto& result = problem.results[tile.result];
+#pragma unroll 1
+    for (int step = 0, term = result.first_term, k = 0; step < result.steps; ++step) {
       const Barrier loaded = barrier(shared.loaded[turn.index]);
       const uint32_t a = hopper::address_of(shared.ring[turn.index]);
       const uint32_t b = a + a_bytes + first * hopper::box_row_bytes;
@@ -184,7 +175,8 @@ __device__ void load(const Problem& problem, Shared<T>& shared) {
         }
       }
       turn.advance();
-    });
+      if ((k += tile_depth) >= problem.depths[term]) ++term, k = 0;
+    }
   }
   // The other blocks signal these barriers, so this one must outlive their last signals.
   for (int i = 0; i < stages; ++i, turn.advance()) {
@@ -206,7 +198,7 @@ template <typename Problem, typename T>
 __device__ void multiply(const Problem& problem, Shared<T>& shared, int warp) {
   const int lane = threadIdx.x % 32;
   Turn turn;
-  hopper::Sums sums;
+  hopper::Sums sums{};  // Left undefined, they make CUDA 12 wait for each WGMMA in turn.
   uint32_t words[tile_columns / 8];  // Half of the sums, rounded.
   bool holding = false;              // The last tile's second half waits for the first to be read.
 
@@ -232,7 +224,8 @@ __device__ void multiply(const Problem& problem, Shared<T>& shared, int warp) {
     const auto& result = problem.results[tile.result];
     uint32_t previous = 0;
     int step = 0;
-    problem.for_steps(result, [&](int, int) {
+#pragma unroll 1
+    do {
       const uint32_t stage = hopper::address_of(shared.ring[turn.index]);
       const Operand<Problem::a_k_major> a(stage + warp / 4 * a_bytes / 2);
       const Operand<Problem::b_k_major> b(stage + a_bytes);
@@ -249,8 +242,7 @@ __device__ void multiply(const Problem& problem, Shared<T>& shared, int warp) {
       if (holding && step == result.steps / 2) hand_over(1);
       previous = turn.index;
       turn.advance();
-      ++step;
-    });
+    } while (++step < result.steps);
     more = tile.next();  // While the last products run.
     sums.finish();
     release(previous);
