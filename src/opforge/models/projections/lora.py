@@ -78,9 +78,8 @@ def down(
     x: Tensor, a: Sequence[Any], b: Sequence[Any], scale: float
 ) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
     """scale * x @ A.T, where A is all of a; then A and each of b, in the dtype of x."""
-    kinds = {(each.shape[1], each.dtype) for each in b} | {
-        (each.shape[0], each.dtype) for each in a
-    }
+    kinds = {(each.shape[0], each.dtype) for each in a}
+    kinds |= {(each.shape[1], each.dtype) for each in b}
     if len(kinds) == 1 and not compat.dispatch_mode_active():
         call = x.device, x.dtype, x.shape[1], *kinds.pop(), len(a), len(b)
         if has_kernel(*call, scope.current.get().policy_key):

@@ -119,8 +119,7 @@ class Tiles {
     return shared_.tiles[seen_++ % announcements];
   }
 
-  // Tiles go down a band of rows before they go across, so that the band of A stays in the L2
-  // cache.
+  // Tiles go down a band of rows before they go across, so that its part of A stays in L2.
   __device__ bool locate(unsigned tile) {
 #pragma unroll 1
     for (int i = 0; i < (Problem::most_results == 1 ? 1 : problem_.count); ++i) {
