@@ -120,7 +120,7 @@ def test_a_tag_or_a_commit_serves_as_a_branch(site):
     ("ending", "cause"),
     [
         ("echo 'net.cc:3:1: error: no such thing'; seq 500; exit 2", "error: no such thing"),
-        ("kill -KILL $$", "crashed with signal 9"),
+        ("kill -KILL $$", "was killed by signal 9"),
         ("rm $prefix/lib/librccl*", "installed no librccl.so"),
     ],
 )

@@ -84,7 +84,8 @@ def ending(status: int) -> str:
     """How a process with this return code ended."""
     if status >= 0:
         return f"exited with status {status}"
-    return f"crashed with signal {-status} ({signal.strsignal(-status)})"
+    verb = "was killed by" if -status in (signal.SIGKILL, signal.SIGTERM) else "crashed with"
+    return f"{verb} signal {-status} ({signal.strsignal(-status)})"
 
 
 def banner(command: Sequence[str]) -> str:
