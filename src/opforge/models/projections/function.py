@@ -114,11 +114,12 @@ class _Projections(torch.autograd.Function):
         x, call.gated = call.gated, None
         if x is None:
             x = matrices.rows(call.remake(*given) if call.kind else given[0], call.dtype)
-        terms = [[(x, layer.weight.t())] for layer in layers]
-        small = [each for branch in call.branches for each in branch.forward(x, layers, terms)]
+        small: list[Tensor] = []
         if call.activates:
             call.gated, *outs = ops.linear_swiglu(x, *(layer.weight for layer in layers))
         else:
+            terms = [[(x, layer.weight.t())] for layer in layers]
+            small = [each for branch in call.branches for each in branch.forward(x, layers, terms)]
             outs = sums.each(terms, [layer.bias for layer in layers])
         outs = [matrices.reshaped(out, call.shape) for out in outs]
 

@@ -22,12 +22,10 @@ MIN_BUSY = 0.9
 """The share of the device that its tiles must keep at work. cuBLAS has tiles of other sizes."""
 
 
-def each(results: Sequence[Terms], biases: Sequence[Tensor | None] = ()) -> list[Tensor]:
+def each(results: Sequence[Terms], biases: Sequence[Tensor | None]) -> list[Tensor]:
     """The sum of each result's terms, and of its bias if it has one."""
-    if any(bias is not None for bias in biases):
+    if any(bias is not None for bias in biases) or not _pays(results):
         return [_in_turn(terms, bias) for terms, bias in zip(results, biases, strict=True)]
-    if not _pays(results):
-        return [_in_turn(terms) for terms in results]
     outs = [a.new_empty((a.shape[0], b.shape[1])) for (a, b), *_ in results]
     lefts, rights = zip(*(term for terms in results for term in terms), strict=True)
     ops.multi_matmul(outs, lefts, rights, [len(terms) for terms in results])
@@ -38,7 +36,7 @@ def one(terms: Terms, bias: Tensor | None = None) -> Tensor:
     return each([terms], [bias])[0]
 
 
-def _in_turn(terms: Terms, bias: Tensor | None = None) -> Tensor:
+def _in_turn(terms: Terms, bias: Tensor | None) -> Tensor:
     """Each product accumulates onto the last, so put the small ones first: they lose nothing."""
     (a, b), *others = terms
     # Selective checkpointing, a dispatch mode, would cache the result if it were not for out=.
