@@ -6,6 +6,7 @@ import opforge
 from opforge import ops
 from support import python
 from support.docs import blocks
+from support.gpus import is_hopper
 
 IMPLEMENTATIONS = [
     ("cpu", "vendor.aten"),
@@ -94,7 +95,7 @@ def test_bad_offsets_are_clamped_on_gpu(impl):
     ],
 )
 def test_hoppers_kernels(ends, meaning, transposed):
-    if torch.cuda.get_device_capability()[0] != 9:
+    if not is_hopper():
         pytest.skip("needs Hopper")
     impl = "vendor.cuda_tma"
 

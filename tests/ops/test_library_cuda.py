@@ -25,8 +25,11 @@ def test_nvcc_compiles(name):
 
     done = cli("build", *arguments, env=LIBRARIES, cwd=REPOSITORY)
 
-    libraries = [Path(target["path"]) for target in json.loads(done.stdout)["targets"]]
-    assert libraries and all({"sm_90", "sm_90a"} & set(gpu_architectures(e)) for e in libraries)
+    targets = json.loads(done.stdout)["targets"]
+    assert targets
+    for target in targets:
+        expected = "sm_90a" if target["impl"] == "vendor.cuda_hopper" else "sm_90"
+        assert expected in gpu_architectures(Path(target["path"]))
 
 
 @pytest.mark.parametrize(

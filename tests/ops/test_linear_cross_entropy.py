@@ -322,13 +322,13 @@ def test_with_every_target_ignored_the_gradients_are_zero(precompute, device):
     assert not any(gradient.any() for gradient in gradients)
 
 
-@pytest.mark.parametrize("wrong", [-1, 16, 2**40])
+@pytest.mark.parametrize("wrong", [-1, 9, 16, 2**40])
 @pytest.mark.parametrize("precompute", ["none", "hidden"])
 def test_a_target_out_of_range_is_never_silent(wrong, precompute, device):
-    hidden, weight, target = arguments(4, 8, 16, device)
+    hidden, weight, target = arguments(4, 8, 9, device)
     target[2] = wrong
     if device == "cpu":
-        with pytest.raises(opforge.Error, match=f"(?s)out of range.*0 to 15.*found: {wrong}"):
+        with pytest.raises(opforge.Error, match=f"(?s)out of range.*0 to 8.*found: {wrong}"):
             ops.linear_cross_entropy(hidden, weight, target)
     else:
         options = {"reduction": "none", "precompute": precompute}
