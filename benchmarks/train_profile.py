@@ -10,7 +10,7 @@ STEPS = 3
 
 KINDS = {
     "attention": r"cudnn|sdpa|flash|fmha",
-    "products": r"nvjet|gemm|cutlass|cublas|with_epilogue",
+    "products": r"nvjet|gemm|cutlass|cublas|with_epilogue|^_(multiply|accumulate)$|_moe_bwd_|_proj_",
     "the rest": r"",
 }
 """By a kernel's name. The first that matches counts."""

@@ -19,6 +19,7 @@ from support.building import (
     use_factor,
     wrapper,
 )
+from support.sdks import Machine
 
 
 def add_operator(project, name):
@@ -153,6 +154,21 @@ def test_an_absent_library_fails_only_an_operator_that_was_asked_for(scaffold):
     def status(*arguments):
         done = cli("build", scaffold, "--platform=cpu", "--json", *arguments, check=False)
         return json.loads(done.stdout)["targets"][0]["status"], done.returncode
+
+    assert status() == ("skipped", 0)
+    assert status("--op=scale_add") == ("failed", 1)
+
+
+def test_a_kernel_too_new_for_nvcc_fails_only_if_it_was_asked_for(scaffold, tmp_path, monkeypatch):
+    env = {"CUDA_HOME": Machine(tmp_path / "machine", monkeypatch).cuda("11.8.89")}
+    write(scaffold / "src/myops/scale_add", {"build.toml": 'cuda.archs = ["sm_90a"]'})
+
+    def status(*arguments):
+        arguments += ("--platform=cuda", "--arch=sm_90", "--json")
+        done = cli("build", scaffold, *arguments, env=env, check=False)
+        (target,) = json.loads(done.stdout)["targets"]
+        assert "sm_90a needs CUDA 12" in target["reason"]
+        return target["status"], done.returncode
 
     assert status() == ("skipped", 0)
     assert status("--op=scale_add") == ("failed", 1)

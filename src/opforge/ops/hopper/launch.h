@@ -70,9 +70,10 @@ class Launch {
   explicit Launch(const Context& context) : context_(context) {}
 
   Status start() {
+    problem_.claimed = context_.workspace<unsigned>();
     // This also gives a new thread, such as autograd's, the context that the driver's calls need.
-    return gpu::check(context_, gpu::allow_shared(with_epilogue<T, Problem>, sizeof(Shared<T>),
-                                                  context_.device_index()));
+    return gpu::check(
+        context_, cudaMemsetAsync(problem_.claimed, 0, sizeof(unsigned), gpu::stream(context_)));
   }
 
   void add_result(const typename Problem::Epilogue& epilogue, int rows, int columns) {
@@ -97,9 +98,6 @@ class Launch {
 
   Status run() {
     if (tiles_ == 0) return ok;
-    problem_.claimed = context_.workspace<unsigned>();
-    OPFORGE_TRY(gpu::check(
-        context_, cudaMemsetAsync(problem_.claimed, 0, sizeof(unsigned), gpu::stream(context_))));
     int processors = 0;
     OPFORGE_TRY(gpu::check(context_, gpu::processor_count(&processors, context_.device_index())));
     // The fewest clusters that take no more rounds, which draws less power.
