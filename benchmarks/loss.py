@@ -67,7 +67,10 @@ def compare(
     }
     if importlib.util.find_spec("liger_kernel"):
         losses["Liger"] = liger
-        losses["Liger, chunk_mem_const=16"] = functools.partial(liger, chunk_mem_const=16)
+        for size in (16, 32):
+            losses[f"Liger, chunk_mem_const={size}"] = functools.partial(
+                liger, chunk_mem_const=size
+            )
     hidden = torch.randn(TOKENS, width, device=device).bfloat16().requires_grad_()
     weight = (torch.randn(CLASSES, width, device=device) / 50).bfloat16().requires_grad_(trained)
     args = hidden, weight, torch.randint(CLASSES, (TOKENS,), device=device)

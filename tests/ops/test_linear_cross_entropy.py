@@ -12,6 +12,7 @@ import opforge
 from opforge import ops
 from support import run
 from support.docs import blocks
+from support.library import loss_epilogue_at_any_size
 
 
 def arguments(tokens, width, classes, device="cpu", dtype=torch.float32):
@@ -71,11 +72,7 @@ def test_each_term_matches_pytorch_across_chunks(names, precompute, device):
 @pytest.fixture
 def epilogue_calls(monkeypatch):
     """Counts the chunks that skip the pass, at any size. Off Hopper the reference stands in."""
-    folder = ops.linear_cross_entropy._opforge_binding.operator.folder
-    in_epilogue = folder.module("portable_torch.py").forward.in_epilogue
-    for limit in ("MIN_TOKENS", "MIN_WIDTH", "MIN_CLASSES"):
-        monkeypatch.setattr(in_epilogue, limit, 0)
-    monkeypatch.setattr(in_epilogue, "has_kernel", lambda *_: True)
+    monkeypatch.setattr(loss_epilogue_at_any_size(monkeypatch), "has_kernel", lambda *_: True)
     with opforge.trace() as calls:
         yield lambda: [each.op for each in calls].count("linear_cross_entropy_logits_backward")
 
