@@ -10,7 +10,8 @@ STEPS = 3
 
 KINDS = {
     "attention": r"cudnn|sdpa|flash|fmha",
-    "products": r"nvjet|gemm|cutlass|cublas|with_epilogue|^_(multiply|accumulate)$|_moe_bwd_|_proj_",
+    "products": r"nvjet|gemm|cutlass|cublas|with_epilogue"
+    r"|^_(multiply|accumulate)$|^_moe_bwd_|_proj_",  # Our experts' and Liger's, in Triton.
     "the rest": r"",
 }
 """By a kernel's name. The first that matches counts."""

@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -112,9 +113,31 @@ def test_checkpointing_repeats_no_more_products_than_with_the_stock_model():
         x = torch.randn(5, 32, requires_grad=True)
         mlp = model.model.layers[0].mlp
         with FlopCounterMode(display=False) as counter:
-            torch.utils.checkpoint.checkpoint(mlp, x, use_reentrant=False).sum().backward()
+            checkpoint(mlp, x, use_reentrant=False).sum().backward()
         flops.append(counter.get_total_flops() / (2 * 5 * 32 * 48))
     assert flops == [11, 11]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_compiled_autograd_after_an_eager_forward_pass(checkpointed):
+    def differentiate(model):
+        x = torch.linspace(-1, 1, 160).view(5, 32).requires_grad_()
+        layer = model.model.layers[0]
+        rows = layer.post_attention_layernorm(x)
+        out = checkpoint(layer.mlp, rows, use_reentrant=False) if checkpointed else layer.mlp(rows)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(
+                lambda: out.square().sum().backward(), backend=record, disable=model is not fast
+            )()
+        return {"x": x.grad} | gradients(model)
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs, (stock, fast) = [], pair()
+    compare(differentiate, stock, fast)
+    assert any("pow" in graph.code for graph in graphs[1:])  # That is square's derivative.
 
 
 def test_second_derivatives():

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from opforge.contract.gradients import Backward
 from opforge.errors import Error
-from opforge.frameworks.torch import compat
+from opforge.frameworks.torch import compat, nodes
 from opforge.frameworks.torch.runners import as_result
 from opforge.frameworks.torch.state import snapshot
 from opforge.project.kernels import REFERENCE
@@ -49,7 +49,7 @@ class Gradients:
         forward = self._general_forward if self._general else self._forward()
         backward = self._general_backward if self._general else self._backward
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._node: Any = type(contract.name, (compat.Function,), methods)
+        self._node: Any = type(contract.name, (nodes.Function,), methods)
 
     def needed(self, args: Sequence[Any]) -> bool:
         tensors = self._contract.each_tensor(args)

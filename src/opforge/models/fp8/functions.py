@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from opforge import ops
+from opforge.frameworks.torch import nodes
 from opforge.runtime import scope
 
 
@@ -38,7 +39,7 @@ def linears(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype
 ) -> Any:
     """The results, in dtype, of up to GROUP trained layers that read x."""
-    return _Linears.apply(dtype, torch.is_grad_enabled(), x, *weights, *biases)  # type: ignore[no-untyped-call]
+    return _Linears.apply(dtype, torch.is_grad_enabled(), x, *weights, *biases)
 
 
 def swiglu_mlp(
@@ -46,8 +47,8 @@ def swiglu_mlp(
 ) -> Any:
     """weights are those of gate, up and down, all trained, and the bias is down's."""
     last: list[Callable[[], Tensor]] = []
-    blank = _SwigluMlp.apply(last, dtype, torch.is_grad_enabled(), x, *weights, bias)  # type: ignore[no-untyped-call]
-    return _Last.apply(blank, last.pop())  # type: ignore[no-untyped-call]
+    blank = _SwigluMlp.apply(last, dtype, torch.is_grad_enabled(), x, *weights, bias)
+    return nodes.filled(blank, last.pop())
 
 
 def traceable_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -107,7 +108,7 @@ def _result(a: Tensor, b: Tensor, scales: Sequence[Tensor], bias: Any, dtype: to
     return ops.scaled_matmul(a, b, scales[0], scales[1], bias, dtype, True)
 
 
-class _Linears(torch.autograd.Function):
+class _Linears(nodes.Function):
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, recorded: bool, x: Tensor, *parameters: Any) -> Any:
         count, rows = len(parameters) // 2, _rows(x)
@@ -140,8 +141,8 @@ class _Linears(torch.autograd.Function):
         return None, None, grad_x, *grad_weights, *grad_biases
 
 
-class _SwigluMlp(torch.autograd.Function):
-    """The gate's result and gradients are only ever written as codes. _Last ends its forward."""
+class _SwigluMlp(nodes.Function):
+    """The gate's result and gradients are only ever written as codes."""
 
     @staticmethod
     def forward(
@@ -158,7 +159,7 @@ class _SwigluMlp(torch.autograd.Function):
         ctx.save_for_backward(*a_kept, *b_kept, *c_kept, *d_kept, *halves, gate, up, down)
         ctx.x_shape, ctx.x_dtype, ctx.scope = x.shape, x.dtype, scope.current.get()
         last.append(lambda: _result(c.view(*leading, -1), d, (c_kept[1], d_kept[1]), bias, dtype))
-        return x.new_empty_strided((*leading, down.shape[0]), (0,) * x.ndim, dtype=dtype)
+        return nodes.blank(x, (*leading, down.shape[0]), dtype)
 
     @staticmethod
     @once_differentiable
@@ -178,18 +179,3 @@ class _SwigluMlp(torch.autograd.Function):
             grad_pair = _weight_gradients(grad, x_kept, pair)
         grad_bias = _bias_gradient(dy, ctx.needs_input_grad[-1])
         return None, None, None, grad_x, *grad_pair, *grad_down, grad_bias
-
-
-class _Last(torch.autograd.Function):
-    """The product that `blank` stands for, in a node of its own that saves nothing.
-
-    Gradient checkpointing stops at the last tensor that is saved, and so does not repeat it.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, blank: Tensor, product: Callable[[], Tensor]) -> Tensor:
-        return product()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None

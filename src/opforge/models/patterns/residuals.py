@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opforge import ops
-from opforge.frameworks.torch import compat
+from opforge.frameworks.torch import compat, nodes
 from opforge.models.patterns import norms
 from opforge.models.patterns.fusion import Fusion, Search
 from opforge.models.projections import inputs
@@ -38,7 +38,7 @@ def norm_of_residual(module: Any, x: Any, weight: Any, *settings: Any) -> tuple[
     if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and _takes(x, weight)):
         return module(x), x
     with compat.without_autocast(x):
-        out, same = _Norm.apply(x, weight, settings)  # type: ignore[no-untyped-call]
+        out, same = _Norm.apply(x, weight, settings)
     inputs.note_rms_norm(out, x, weight, *settings)
     return out, same
 
@@ -50,7 +50,7 @@ def _takes(x: Any, weight: Any) -> bool:
     return alike and inputs.may_absorb("rms_norm", x)
 
 
-class _Norm(torch.autograd.Function):
+class _Norm(nodes.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, settings: Any) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)

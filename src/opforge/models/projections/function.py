@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opforge import ops
-from opforge.frameworks.torch import compat
+from opforge.frameworks.torch import compat, nodes
 from opforge.models.projections import epilogues, inputs, lora, matrices, sums
 from opforge.models.projections.layers import Layer
 from opforge.models.projections.matrices import cast
@@ -31,7 +31,12 @@ def project_gated(
     """The layer's result for activation(gate) * up, which is not kept. It is `out`, if known."""
     remake = functools.partial(inputs.gate, kind=kind)
     call = _Call(_lowered([layer], dtype), dtype, gate.shape, remake, kind, gated=out)
-    return call.apply((gate, up), (gate, up))[0]
+    call.postpones = layer.a is None and bool(compat.saving_context())
+    (result,) = call.apply((gate, up), (gate, up))
+    if not call.postpones:
+        return result
+    with compat.without_autocast(gate):
+        return nodes.filled(result, lambda: call.results((gate, up))[0][0])
 
 
 def swiglu_mlp(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:
@@ -63,7 +68,7 @@ def _lowered(layers: Sequence[Layer], dtype: torch.dtype) -> list[Layer]:
 @dataclass
 class _Call:
     layers: Sequence[Layer]
-    """Until the forward pass ends. After that, tensors are held only by autograd."""
+    """Until the results are computed. After that, tensors are held only by autograd."""
     dtype: torch.dtype
     shape: torch.Size
     remake: Any
@@ -75,53 +80,40 @@ class _Call:
     gated: Tensor | None = None
     """SwiGLU's result, on its way from the call that activates to the next one."""
     branches: Sequence[lora.Branch] = ()
-    keeper: Any = None
+    postpones: bool = False
+    """Whether the node only saves, so that checkpointing need not repeat its one product."""
 
     def apply(self, given: Sequence[Tensor], ingredients: Sequence[Tensor]) -> Any:
         self.branches = lora.branches_of(self.layers)
         parameters = [each for layer in self.layers for each in layer[:_FIELDS]]
         kept = (*ingredients, *parameters)
-        if self.kind and not self.branches and given[0].requires_grad and torch.is_grad_enabled():
-            gate = _Keeper.apply(given[0], kept)  # type: ignore[no-untyped-call]
-            given, kept, self.keeper = (gate, given[1]), (), gate.grad_fn
         with compat.without_autocast(given[0]):
-            return _Projections.apply(self, kept, *given, *parameters)  # type: ignore[no-untyped-call]
+            return _Projections.apply(self, kept, *given, *parameters)
 
+    def blank(self, like: Tensor) -> Tensor:
+        return nodes.blank(like, (*self.shape[:-1], self.layers[0].weight.shape[0]), self.dtype)
 
-class _Keeper(torch.autograd.Function):
-    """Saves tensors for the next node, before that computes anything.
-
-    Gradient checkpointing stops at the last tensor that is saved. It thus skips a layer's last
-    product, as it does that of a torch.nn.Linear.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kept: Sequence[Tensor | None]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*kept)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class _Projections(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: _Call, kept: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
-        layers, call.layers = call.layers, ()
-        given = tensors[: -_FIELDS * len(layers)]
-        x, call.gated = call.gated, None
+    def results(self, given: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Each layer's, and what the adapters keep for the backward pass."""
+        layers, self.layers = self.layers, ()
+        x, self.gated = self.gated, None
         if x is None:
-            x = matrices.rows(call.remake(*given) if call.kind else given[0], call.dtype)
+            x = matrices.rows(self.remake(*given) if self.kind else given[0], self.dtype)
         small: list[Tensor] = []
-        if call.activates:
-            call.gated, *outs = ops.linear_swiglu(x, *(layer.weight for layer in layers))
+        if self.activates:
+            self.gated, *outs = ops.linear_swiglu(x, *(layer.weight for layer in layers))
         else:
             terms = [[(x, layer.weight.t())] for layer in layers]
-            small = [each for branch in call.branches for each in branch.forward(x, layers, terms)]
+            small = [each for branch in self.branches for each in branch.forward(x, layers, terms)]
             outs = sums.each(terms, [layer.bias for layer in layers])
-        outs = [matrices.reshaped(out, call.shape) for out in outs]
+        return [matrices.reshaped(out, self.shape) for out in outs], small
+
+
+class _Projections(nodes.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, kept: Sequence[Any], *tensors: Any) -> tuple[Tensor, ...]:
+        given = tensors[: -_FIELDS * len(call.layers)]
+        outs, small = ([call.blank(given[0])], ()) if call.postpones else call.results(given)
 
         ctx.call, ctx.scope = call, scope.current.get()
         ctx.given, ctx.small = len(given), len(small)
@@ -152,7 +144,7 @@ class _Backward:
 
     def __init__(self, ctx: Any, grads: Sequence[Tensor | None]) -> None:
         self.call: _Call = ctx.call
-        saved, count = (self.call.keeper or ctx).saved_tensors, _FIELDS * len(grads)
+        saved, count = ctx.saved_tensors, _FIELDS * len(grads)
         self.small = lora.shares(self.call.branches, saved[: ctx.small])
         self.ingredients = saved[ctx.small : -count]
         self.layers: list[Any] = [Layer(*each) for each in _by_layer(saved[-count:])]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opforge import ops
 from opforge.frameworks.package import choice
-from opforge.frameworks.torch import compat
+from opforge.frameworks.torch import compat, nodes
 from opforge.models.projections import function, inputs, lora, matrices, sums
 from opforge.models.projections.layers import Layer
 from opforge.runtime import scope
@@ -52,10 +52,10 @@ def run(x: Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Any:
     frozen = [matrices.cast(each, dtype) for layer in layers for each in layer[:2]]
     factors = [each for layer in layers for each in layer[2:4]]
     with compat.without_autocast(x):
-        return _Mlp.apply(recipe, frozen, layers[0].scaling, x, *factors)  # type: ignore[no-untyped-call]
+        return _Mlp.apply(recipe, frozen, layers[0].scaling, x, *factors)
 
 
-class _Mlp(torch.autograd.Function):
+class _Mlp(nodes.Function):
     @staticmethod
     def forward(
         ctx: Any, recipe: inputs.Recipe, frozen: Any, scale: float, x: Tensor, *factors: Tensor

@@ -162,7 +162,7 @@ def _pass(
 
 
 @triton.jit
-def _multiply(
+def _rescale(
     source: tl.tensor, factor: tl.tensor, out: tl.tensor, count: int, BLOCK: tl.constexpr
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -184,7 +184,7 @@ def multiply(source: torch.Tensor, factor: torch.Tensor, out: torch.Tensor) -> N
     if len(out) % 16 or source.data_ptr() % 16 or out.data_ptr() % 16:
         torch.mul(source, factor, out=out)  # Not worth another compilation.
     else:
-        _multiply[(triton.cdiv(len(out), 2048),)](source, factor, out, len(out), 2048)
+        _rescale[(triton.cdiv(len(out), 2048),)](source, factor, out, len(out), 2048)
 
 
 def why_not(hidden: Tensor) -> str | None:
