@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -11,4 +13,6 @@ def kernels_only(fallbacks):
 def fresh_compiler():
     """torch.compile stops compiling a function after eight graphs, whichever tests made them."""
     yield
-    torch.compiler.reset()
+    with warnings.catch_warnings():  # It may be the first to import Inductor, which warns.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.compiler.reset()
