@@ -105,12 +105,10 @@ inside_transform = private("torch._functorch.utils:enable_single_level_autograd_
 forward_grad_enabled = private("autograd.forward_ad._set_fwd_grad_enabled")
 _below_autograd = private("_C._AutoDispatchBelowAutograd")
 _after_autograd = private("_C._after_autograd_keyset")
-_CACHE_KEY = "_compiled_autograd_key"  # Compiled autograd asks every node for it.
-Function: Any = torch.autograd.Function
-if _single_level and (_key := private(f"autograd.Function.{_CACHE_KEY}")):
-    Function = type("Function", (_single_level,), {_CACHE_KEY: staticmethod(_key)})
-elif _single_level:
-    Function = _single_level
+Function: Any = _single_level or torch.autograd.Function
+# Compiled autograd asks every node for this, which only the plain Function has.
+if _node_key := private("autograd.Function._compiled_autograd_key"):
+    Function = type("Function", (Function,), {"_compiled_autograd_key": staticmethod(_node_key)})
 can_redispatch = _below_autograd is not None and _after_autograd is not None
 nodes_work_in_transforms = bool(
     _single_level and inside_transform and forward_grad_enabled and can_redispatch
